@@ -1,0 +1,191 @@
+"""Action formats: how a model's free text becomes an action, and back.
+
+Parsing is lenient about the wrapping and strict about the content. A reply with no action in it raises
+InvalidAction with advice for the agent; no default move is ever put in its place.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+from envs.errors import InvalidAction
+
+Action = str | dict[str, Any]
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+_FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\r?\n)?(.*?)```", re.DOTALL)
+_INLINE_CODE = re.compile(r"`([^`\n]+)`")
+_SHELL_PROMPT = re.compile(r"^[ \t]*\$[ \t]+(\S.*)$", re.MULTILINE)
+_OBJECT_START = re.compile(r'\{\s*["}]')
+_MAX_JSON_STARTS = 64
+
+
+def after_thinking(reply: str) -> str:
+    """The part of a reply that is meant for the environment. Empty while a thinking block is open."""
+    if THINK_CLOSE in reply:
+        return reply.split(THINK_CLOSE, 1)[1]
+    return "" if reply.lstrip().startswith(THINK_OPEN) else reply
+
+
+def fenced(text: str) -> str | None:
+    """The content of the first closed Markdown code fence."""
+    match = _FENCE.search(text)
+    return match[1] if match else None
+
+
+class ActionFormat(ABC):
+    schema: dict[str, Any] | None = None
+    """The JSON schema that replies are decoded under. None for a text action."""
+    field: str = "text"
+    """The name that a text action goes by on the wire."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Tells the agent how to write a reply."""
+
+    @abstractmethod
+    def parse(self, reply: str) -> Action:
+        """The action in a reply, or InvalidAction."""
+
+    @abstractmethod
+    def render(self, action: Action) -> str:
+        """The shortest reply that parses to `action`."""
+
+    def complete(self, reply: str) -> bool:
+        """Whether sampling may stop here, because more text would not change the action."""
+        return False
+
+
+class TaggedText(ActionFormat):
+    """Text between tags. A code fence, inline code or a `$` prompt will also do; with `plain`, so will bare text."""
+
+    def __init__(self, tag: str, field: str, plain: bool = False) -> None:
+        self.tag, self.field, self.plain = tag, field, plain
+        self._opening = re.compile(f"<{re.escape(tag)}>", re.IGNORECASE)
+        self._closing = re.compile(f"</{re.escape(tag)}>", re.IGNORECASE)
+
+    def describe(self) -> str:
+        return f"Reply with one {self.field} in <{self.tag}></{self.tag}> tags."
+
+    def parse(self, reply: str) -> str:
+        text = after_thinking(reply)
+        found = self._tagged(text)
+        if found is None and self._opening.search(text):
+            # Half an action may mean something else entirely: `rm -r /var` cut from `rm -r /var/tmp/x`.
+            raise InvalidAction(f"The closing </{self.tag}> is missing. {self.describe()}")
+        if found is None:
+            found = fenced(text) or self._inline(text) or self._bare(text)
+        action = found.strip()
+        if not self.plain:
+            action = action.removeprefix("$ ").strip()
+        if not action:
+            raise InvalidAction(f"The {self.field} is empty. {self.describe()}")
+        return action
+
+    def render(self, action: Action) -> str:
+        return f"<{self.tag}>{action}</{self.tag}>"
+
+    def complete(self, reply: str) -> bool:
+        return self._tagged(after_thinking(reply)) is not None
+
+    def _tagged(self, text: str) -> str | None:
+        opening = self._opening.search(text)
+        closing = opening and self._closing.search(text, opening.end())
+        return text[opening.end() : closing.start()] if opening and closing else None
+
+    def _inline(self, text: str) -> str | None:
+        # In a plain answer or after a prompt, backticks are part of the text unless they wrap all of it.
+        whole = self.plain or _SHELL_PROMPT.match(text.strip())
+        match = _INLINE_CODE.fullmatch(text.strip()) if whole else _INLINE_CODE.search(text)
+        return match[1] if match else None
+
+    def _bare(self, text: str) -> str:
+        if self.plain:
+            return text
+        if match := _SHELL_PROMPT.search(text):
+            return match[1]
+        raise InvalidAction(f"No {self.field} found. {self.describe()}")
+
+
+class JsonAction(ActionFormat):
+    """The first JSON object in the reply, which must fit `schema`. `hint` replaces the schema in the prompt."""
+
+    schema: dict[str, Any]
+
+    def __init__(self, schema: dict[str, Any], hint: str | None = None) -> None:
+        self.schema, self.hint = schema, hint
+
+    def describe(self) -> str:
+        return f"Reply with one JSON object: {self.hint or 'it must fit this schema. ' + self.render(self.schema)}"
+
+    def parse(self, reply: str) -> dict[str, Any]:
+        action = _first_object(after_thinking(reply))
+        if action is None:
+            raise InvalidAction("No complete JSON object found. Reply with one JSON object.")
+        return self.validate(action)
+
+    def validate(self, action: Any) -> dict[str, Any]:
+        """`action` itself if it fits the schema, else InvalidAction."""
+        from jsonschema.exceptions import best_match
+
+        try:
+            error = best_match(self._validator.iter_errors(action))
+        except RecursionError:
+            raise InvalidAction("Invalid action: it is nested too deeply.") from None
+        if error is not None:
+            where = ".".join(map(str, error.absolute_path))
+            raise InvalidAction(f"Invalid action: {where + ': ' if where else ''}{error.message[:200]}")
+        return action
+
+    def render(self, action: Action) -> str:
+        return json.dumps(action, ensure_ascii=False)
+
+    def complete(self, reply: str) -> bool:
+        return "}" in reply and _first_object(after_thinking(reply)) is not None
+
+    @cached_property
+    def _validator(self) -> Any:
+        from jsonschema import Draft202012Validator
+        from referencing import Registry
+
+        # An empty registry: a server's schema must not make us fetch the addresses in its `$ref`s.
+        return Draft202012Validator(self.schema, registry=Registry())
+
+
+def _finite(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(text)
+    return number
+
+
+_DECODER = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
+
+
+def _first_object(text: str) -> dict[str, Any] | None:
+    """The first top-level object. One nested in a broken or unfinished object is not an action."""
+    position = 0
+    for _ in range(_MAX_JSON_STARTS):
+        match = _OBJECT_START.search(text, position)
+        if match is None:
+            return None
+        try:
+            return _DECODER.raw_decode(text, match.start())[0]
+        except (ValueError, RecursionError):
+            position = _end_of_braces(text, match.start())
+    return None
+
+
+def _end_of_braces(text: str, start: int) -> int:
+    depth = 0
+    for token in re.compile(r'"(?:[^"\\]|\\.)*"?|[{}]', re.DOTALL).finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if depth == 0:
+            return token.end()
+    return len(text)

@@ -1,0 +1,270 @@
+"""The vocabulary that the rest of Gymdeck is written in.
+
+An Environment starts a Problem and gives a Session. Each action sent to the Session brings a Step.
+The Turns of one attempt make an Episode. Episodes of one Problem make a group, within which GRPO compares rewards.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any, ClassVar, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict
+
+from envs.actions import Action, ActionFormat
+from envs.errors import BadInput, unknown
+
+Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = get_args(Split)
+
+
+def key_of(*parts: object) -> int:
+    """A 63-bit number that depends on `parts` alone, in any process at any time. Every random draw is keyed by one."""
+    digest = hashlib.blake2b("\x1f".join(map(str, parts)).encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The same Problem always starts the same way."""
+
+    task: str
+    level: int
+    split: Split
+    seed: int
+
+    def rng(self, *purpose: object) -> random.Random:
+        return random.Random(key_of(self.task, self.level, self.split, self.seed, *purpose))
+
+
+@dataclass(frozen=True)
+class Step:
+    """What an action brings."""
+
+    observation: str
+    reward: float = 0.0
+    done: bool = False
+    fixed: bool | None = None
+    """The environment's own check of success, never `reward > 0`. None when it has no such check."""
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """Named parts of `reward`."""
+    measures: Mapping[str, float] = field(default_factory=dict)
+    """The environment's own figures for the episode so far, such as `bugs_found`."""
+    reason: str | None = None
+    """With `done`, the environment's word for why, such as `fixed` or `destroyed`."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """The observation as JSON fields, for clients of a served environment. No more than `observation` tells."""
+
+
+class End(StrEnum):
+    """Why an episode ended."""
+
+    DONE = "done"
+    OUT_OF_TURNS = "out_of_turns"
+    OUT_OF_CONTEXT = "out_of_context"
+    UNSCORED = "unscored"
+    """An outage took it. It has no reward, and counts in no average."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What an agent wrote on one turn."""
+
+    text: str
+    cut_off: bool = False
+    tokens: Any = None
+    """A model's own record of the tokens it sampled. Opaque to environments, and never stored."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    reply: Reply
+    step: Step
+    valid: bool = True
+    """False when the reply did not parse or the action was refused."""
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """All that an agent sees. `observations[0]` is the start; `observations[i + 1]` answers `replies[i]`."""
+
+    observations: tuple[str, ...]
+    replies: tuple[str, ...] = ()
+
+    def messages(self, prompt: str) -> list[dict[str, str]]:
+        """As a chat, under the environment's prompt, ending with the latest observation."""
+        chat = [{"role": "system", "content": prompt}, {"role": "user", "content": self.observations[0]}]
+        for reply, observation in zip(self.replies, self.observations[1:], strict=True):
+            chat += [{"role": "assistant", "content": reply}, {"role": "user", "content": observation}]
+        return chat
+
+
+Script = Callable[[Transcript, random.Random], str]
+"""A scripted agent. It keeps no state and writes its reply as a model would, so its episodes can be imitated."""
+
+
+@dataclass
+class Episode:
+    """One attempt at a Problem."""
+
+    problem: Problem
+    key: int
+    """Keys the agent's random draws."""
+    start: Step
+    turns: list[Turn] = field(default_factory=list)
+    end: End | None = None
+    reward: float | None = None
+    """The return. None until the episode ends, and for an unscored one."""
+    error: str | None = None
+
+    @property
+    def last(self) -> Step:
+        return self.turns[-1].step if self.turns else self.start
+
+    @property
+    def fixed(self) -> bool | None:
+        return None if self.end is End.UNSCORED else self.last.fixed
+
+    @property
+    def parts(self) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for turn in self.turns:
+            for name, value in turn.step.parts.items():
+                totals[name] = totals.get(name, 0.0) + value
+        return totals
+
+    @property
+    def transcript(self) -> Transcript:
+        observations = (self.start.observation, *(turn.step.observation for turn in self.turns))
+        return Transcript(observations, tuple(turn.reply.text for turn in self.turns))
+
+    def record(self) -> dict[str, Any]:
+        """The episode as JSON, as run folders store it."""
+        turns = [
+            {
+                "reply": turn.reply.text,
+                "observation": turn.step.observation,
+                "reward": turn.step.reward,
+                "parts": dict(turn.step.parts),
+                "valid": turn.valid,
+                "cut_off": turn.reply.cut_off,
+            }
+            for turn in self.turns
+        ]
+        return {
+            "problem": asdict(self.problem),
+            "start": self.start.observation,
+            "turns": turns,
+            "reward": self.reward,
+            "fixed": self.fixed,
+            "end": self.end,
+            "reason": self.error or self.last.reason,
+            "measures": dict(self.last.measures),
+        }
+
+
+class Session(ABC):
+    """One Problem being played. It lives for one episode, and is used by one thread at a time."""
+
+    start: Step
+    """The first observation, with `fixed` (False, or None when unknown) and `measures` as they stand before any action."""
+
+    @abstractmethod
+    def step(self, action: Action) -> Step:
+        """Act. Raises InvalidAction to refuse the action and leave the state as it was."""
+
+    def simulate(self, action: Action) -> float:
+        """The reward that `step` would give, without advancing. Only where the Environment says `simulates`."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027 - most sessions hold nothing
+        """Free what the session holds. Never raises, and may be called twice."""
+
+
+class Options(BaseModel):
+    """An environment's own settings: `env_options` in a config."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Environment(ABC):
+    """Instructions, an action format, tasks, levels, and a way to start a Problem."""
+
+    options_model: ClassVar[type[Options]] = Options
+    quick_settings: ClassVar[Mapping[str, Any]] = {}
+    """Run settings that suit this environment with a small model on a CPU. They refine the `quick` preset."""
+
+    name: str
+    summary: str = ""
+    """One line for people choosing an environment."""
+    instructions: str
+    """What the job is. How to write a reply is the action format's to say."""
+    action_format: ActionFormat
+    tasks: tuple[str, ...] = ("default",)
+    levels: tuple[int, ...] = (0,)
+    max_turns: int = 8
+    reply_tokens: int = 64
+    """Room enough for a good reply: the default for `max_new_tokens`."""
+    scripts: Mapping[str, Script] = {}
+    """Scripted baselines by name. `expert`, where there is one, also gives the warm start its demonstrations."""
+    invalid_reward: float = -0.1
+    """What an unparseable or refused reply earns. Below any harmless valid action, or agents learn to stall."""
+    returns: Literal["sum", "last"] = "sum"
+    simulates: bool = False
+    remote: bool = False
+    """Whether calls wait on a network, and so are worth overlapping."""
+    sessions: int | None = None
+    """How many episodes may be open at once. None for no limit."""
+    repeatable: bool = True
+    """False where a Problem cannot be made to start the same way twice. Episodes are then grouped by their start."""
+    caveats: tuple[str, ...] = ()
+    """What a reader of the results must know, such as that no problems are held out."""
+
+    def __init__(self, options: Options | None = None) -> None:
+        self.options = options or self.options_model()
+
+    @abstractmethod
+    def open(self, problem: Problem) -> Session:
+        """Start `problem`."""
+
+    def close(self) -> None:  # noqa: B027 - most environments hold nothing
+        """Free what outlives a session."""
+
+    @property
+    def prompt(self) -> str:
+        """The system prompt, the same in training, evaluation, the Demo and exports."""
+        return f"{self.instructions}\n{self.action_format.describe()}".strip()
+
+    def tasks_in(self, split: Split, level: int) -> tuple[str, ...]:
+        """The tasks that have problems in this split at this level."""
+        return self.tasks
+
+    def problem(self, seed: int, split: Split = "train", level: int | None = None, task: str | None = None) -> Problem:
+        """A valid Problem, or BadInput. Consecutive seeds walk through the tasks, unless one is named."""
+        if split not in SPLITS:
+            raise unknown("split", split, SPLITS)
+        if task is not None and task not in self.tasks:
+            raise unknown("task", task, self.tasks)
+        if level is None:
+            level = next((at for at in self.levels if task in self.tasks_in(split, at)), self.levels[0])
+        if level not in self.levels:
+            raise unknown("level", level, self.levels)
+        tasks = self.tasks_in(split, level)
+        if not tasks or (task is not None and task not in tasks):
+            what = f"The task {task!r}" if task else self.name
+            raise BadInput(f"{what} has no {split} problems at level {level}. Choose another task, level or split.")
+        return Problem(task or tasks[seed % len(tasks)], level, split, seed)
+
+    def examples(self, count: int = 4) -> list[str]:
+        """First observations of test problems, to offer as prompts in the Demo."""
+        starts = []
+        for seed in range(count):
+            session = self.open(self.problem(seed, "test"))
+            starts.append(session.start.observation)
+            session.close()
+        return list(dict.fromkeys(starts))
