@@ -172,7 +172,7 @@ class Session(ABC):
     """One Problem being played. It lives for one episode, and is used by one thread at a time."""
 
     start: Step
-    """The first observation, with `fixed` (False, or None when unknown) and `measures` as they stand before any action."""
+    """The first observation, with `fixed` (False, or None when unknown) and `measures` before any action."""
 
     @abstractmethod
     def step(self, action: Action) -> Step:
