@@ -1,0 +1,67 @@
+"""The rows that a run folder stores. What was not measured is null, never zero."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Phase = Literal["check", "load", "baselines", "base_model", "warm_start", "grpo", "evaluate", "report"]
+
+
+class _Row(BaseModel):
+    # A later release may add fields, and a NaN is stored as null because JSON has no word for it.
+    model_config = ConfigDict(extra="allow", ser_json_inf_nan="null")
+
+
+class StepRow(_Row):
+    """A row of steps.jsonl: one GRPO step. Figures about episodes count first draws only, not replacements."""
+
+    step: int
+    reward: float | None = None
+    fix_rate: float | None = None
+    loss: float | None = None
+    seconds: float
+    """Rollouts and update."""
+    sampling_seconds: float | None = None
+    env_seconds: float | None = None
+    update_seconds: float | None = None
+    parts: dict[str, float] = {}
+    """Each named part of the reward, as a mean over episodes."""
+    level: int | None = None
+    success_average: float | None = None
+    flat_groups: float | None = None
+    """The share of groups whose rewards were all equal, and so taught nothing."""
+    all_failing: float | None = None
+    """The share of groups that were flat with no episode fixed."""
+    all_succeeding: float | None = None
+    replaced_groups: int | None = None
+    episodes: int | None = None
+    unscored: int | None = None
+    """Episodes lost to outages."""
+    unique_problems: int | None = None
+    unique_transcripts: int | None = None
+    unique_replies: int | None = None
+    """Distinct reply texts over the whole step."""
+    invalid_replies: float | None = None
+    """A share of the replies, as is `cut_off_replies`."""
+    cut_off_replies: float | None = None
+    turns: float | None = None
+    reply_tokens: float | None = None
+    entropy: float | None = None
+    kl: float | None = None
+    grad_norm: float | None = None
+    skipped: bool = False
+    """The gradient was not finite, and was not applied."""
+    learning_rate: float | None = None
+
+
+class WarmStartRow(_Row):
+    """A row of warm_start.jsonl: one supervised step."""
+
+    step: int
+    source: str
+    loss: float | None = None
+    seconds: float
+    validation_reward: float | None = None
+    validation_fix_rate: float | None = None
