@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
-from typing import Any
+import os
+import re
+from collections.abc import Callable, Mapping
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Literal, cast
 
 from pydantic import ValidationError
 
+from envs import user
 from envs.core import Environment, Options
 from envs.errors import BadInput, unknown
+from envs.random_actions import random_script
 
+Kind = Literal["built-in", "url", "file", "plugin"]
+
+PLUGIN_GROUP = "gymdeck.envs"
 BUILT_IN = {
     "sysadmin": "envs.sysadmin:Sysadmin",
     "debugger": "envs.debugger:Debugger",
@@ -38,10 +46,80 @@ def parse_options(model: type[Options], options: Mapping[str, Any] | None) -> Op
         raise BadInput(f"Bad environment option. {causes}.") from None
 
 
-def load(spec: str, options: Mapping[str, Any] | None = None, credential: str | None = None) -> Environment:
-    """The environment that `spec` names. `credential` is a private server's token or header."""
-    name = spec.strip().lower().replace("_", "-")
-    if name in BUILT_IN:
-        kind = built_in(name)
-        return kind(parse_options(kind.options_model, options))
-    raise unknown("environment", spec, BUILT_IN)
+def choices() -> list[str]:
+    """What Setup offers: the built-ins, installed plugins, and the entries of GYMDECK_ENVS."""
+    # People separate such lists with colons, as in PATH, although an entry has a colon of its own.
+    listed = re.sub(r"(\.py:\w+):", r"\1,", os.environ.get("GYMDECK_ENVS", ""))
+    extra = [entry.strip() for entry in re.split(r"[,;\n]", listed) if entry.strip()]
+    return list(dict.fromkeys([*BUILT_IN, *_plugins(), *extra]))
+
+
+def kind_of(spec: str) -> Kind:
+    """What `spec` is, by its form alone, or BadInput. Nothing is contacted or run."""
+    spec = spec.strip()
+    if _name(spec) in BUILT_IN:
+        return "built-in"
+    if user.FILE_SPEC.fullmatch(spec):
+        return "file"
+    if spec in _plugins():
+        return "plugin"
+    from envs.remote import looks_like_url
+
+    if looks_like_url(spec):
+        return "url"
+    raise BadInput(f"{unknown('environment', spec, choices())} Or give a server's URL, or file.py:Class.")
+
+
+def normalise(spec: str) -> str:
+    """`spec` as a run should store it, so that it means the same from any folder."""
+    match kind_of(spec):
+        case "built-in":
+            return _name(spec)
+        case "file":
+            path, name = user.split_spec(spec)
+            return f"{path}:{name}" if name else str(path)
+    return spec.strip()
+
+
+def load(
+    spec: str,
+    options: Mapping[str, Any] | None = None,
+    credential: str | None = None,
+    say: Callable[[str], None] | None = None,
+) -> Environment:
+    """The environment that `spec` names, which the caller closes. It always has a `random` script.
+
+    `credential` is a private server's token or header. `say` is told of long waits, such as for a waking Space.
+    """
+    env = _load(spec.strip(), options or {}, credential, say)
+    if "random" not in env.scripts:
+        env.scripts = {**env.scripts, "random": random_script(env.action_format, env.instructions)}
+    return env
+
+
+def _load(
+    spec: str, options: Mapping[str, Any], credential: str | None, say: Callable[[str], None] | None
+) -> Environment:
+    match kind_of(spec):
+        case "file":
+            return user.load_file(spec, options)
+        case "url":
+            from envs.remote import RemoteOptions, connect
+
+            return connect(spec, cast(RemoteOptions, parse_options(RemoteOptions, options)), credential, say)
+        case "built-in":
+            kind = built_in(_name(spec))
+        case "plugin":
+            with user.loading(f"The plugin {spec!r}"):
+                kind = _plugins()[spec].load()
+            if not (isinstance(kind, type) and issubclass(kind, Environment)):
+                return user.load_class(kind, options)
+    return kind(parse_options(kind.options_model, options))
+
+
+def _name(spec: str) -> str:
+    return spec.strip().lower().replace("_", "-")
+
+
+def _plugins() -> dict[str, EntryPoint]:
+    return {point.name: point for point in sorted(entry_points(group=PLUGIN_GROUP), key=lambda point: point.name)}

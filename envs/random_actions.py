@@ -1,0 +1,251 @@
+"""Random valid actions for any action format: the `random` baseline, and what the check and exploration play.
+
+Where a schema lists or bounds what is allowed, the draw is uniform over that. Where it leaves a value open, the
+value comes from the field's description or from what the agent has been shown, since that is where servers put it.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from envs.actions import Action, ActionFormat
+from envs.core import Script, Transcript
+from envs.errors import InvalidAction
+
+_TRIES = 24
+_OPTIONAL_DEPTH = 4
+_MAX_DEPTH = 16
+_MAX_SIZE = 256
+_MAX_SHOWN = 4000
+
+_NUMBER = re.compile(r"(?<![\w.])-?\d{1,12}(?:\.\d{1,6})?(?!\w)")
+_WORD = re.compile(r"\w(?:[\w./@-]{0,38}\w)?")
+_QUOTED = re.compile(r"""(?<!\w)(['"`])([^'"`\n<>]{1,60})\1(?!\w)""")
+_LISTED = re.compile(r"[\w-]{1,40}(?:(?:\s*[,|/]\s*(?:or\s+)?|\s+or\s+)[\w-]{1,40})+")
+_SEPARATOR = re.compile(r"\s*[,|/]\s*(?:or\s+)?|\s+or\s+")
+_RANGE = re.compile(r"(?<![\w.])(-?\d{1,9})\s*(?:-|\.\.|to|and)\s*(-?\d{1,9})(?!\w|\.\d)")
+_FORMATS = {
+    "date": "2024-{month:02}-{day:02}",
+    "date-time": "2024-{month:02}-{day:02}T{month:02}:00:00Z",
+    "time": "{month:02}:{day:02}:00",
+    "email": "user{day}@example.com",
+    "uuid": "00000000-0000-4000-8000-{day:012}",
+}
+
+
+def random_script(action_format: ActionFormat, instructions: str = "") -> Script:
+    """An agent that plays random valid actions. `instructions` is one more source of words and numbers."""
+
+    def script(transcript: Transcript, rng: random.Random) -> str:
+        shown = dict.fromkeys((transcript.observations[-1], transcript.observations[0], instructions))
+        return action_format.render(random_action(action_format, "\n".join(text[:_MAX_SHOWN] for text in shown), rng))
+
+    return script
+
+
+def random_action(action_format: ActionFormat, shown: str, rng: random.Random) -> Action:
+    """One action, which takes its open values from `shown`. Invalid only where no draw fitted the schema."""
+    draw = _Draw(action_format.schema or {}, shown, rng)
+    for _ in range(_TRIES):
+        action = draw.text() if action_format.schema is None else draw.value({"type": "object", **action_format.schema})
+        try:
+            return action_format.parse(action_format.render(action))
+        except InvalidAction:
+            continue
+    return action
+
+
+class _Draw:
+    def __init__(self, root: Mapping[str, Any], shown: str, rng: random.Random) -> None:
+        self._root, self._shown, self._rng = root, shown, rng
+        self._drawn = 0
+
+    @cached_property
+    def _words(self) -> list[str]:
+        return list(dict.fromkeys(_WORD.findall(self._shown))) or ["yes", "no"]
+
+    @cached_property
+    def _numbers(self) -> list[float]:
+        return list(dict.fromkeys(map(float, _NUMBER.findall(self._shown))))
+
+    def text(self) -> str:
+        """A quoted phrase, a listed option, a number or a word, since any of them may be what is asked for."""
+        span = _RANGE.search(self._shown)
+        sources = [
+            _quoted(self._shown),
+            _listed(self._shown),
+            self._words,
+            [str(self._integer(_bounds(span) if span else {}))] if self._numbers else [],
+        ]
+        return self._rng.choice(self._rng.choice([source for source in sources if source]))
+
+    def value(self, schema: Any, name: str = "", depth: int = 0) -> Any:
+        self._drawn = self._drawn + 1 if depth else 0
+        if depth > _MAX_DEPTH or self._drawn > _MAX_SIZE * 8:
+            return None
+        schema = self._flatten(schema)
+        if "const" in schema:
+            return schema["const"]
+        if schema.get("enum"):
+            return self._rng.choice(schema["enum"])
+        match self._type(schema):
+            case "object":
+                return self._object(schema, depth)
+            case "array":
+                return self._array(schema, name, depth)
+            case "integer":
+                return self._integer(schema)
+            case "number":
+                return self._number(schema)
+            case "boolean":
+                return self._rng.random() < 0.5
+            case "null":
+                return None
+        return self._string(schema, name)
+
+    def _flatten(self, schema: Any) -> dict[str, Any]:
+        """`schema` with its references followed and one of its branches chosen."""
+        flat: dict[str, Any] = {}
+        pending = [schema]
+        for part in pending:
+            if not isinstance(part, Mapping) or len(pending) > _MAX_SIZE:
+                continue
+            if "$ref" in part:
+                pending.append(self._follow(part["$ref"]))
+            pending += part.get("allOf", [])
+            for branches in filter(None, (part.get("oneOf"), part.get("anyOf"))):
+                # Null says the same as leaving the field out, which has its own chance.
+                pending.append(self._rng.choice([b for b in branches if b != {"type": "null"}] or branches))
+            properties = dict(flat.get("properties", {}))
+            for key, field in part.get("properties", {}).items():
+                properties[key] = {"allOf": [field, properties[key]]} if key in properties else field
+            required = [*flat.get("required", []), *part.get("required", [])]
+            flat = {**part, **flat, "properties": properties, "required": required}
+        return flat
+
+    def _follow(self, reference: str) -> Any:
+        target: Any = self._root if reference.startswith("#") else {}
+        for key in reference.split("/")[1:]:
+            target = target.get(key.replace("~1", "/").replace("~0", "~"), {}) if isinstance(target, Mapping) else {}
+        return target
+
+    def _type(self, schema: Mapping[str, Any]) -> str:
+        kind = schema.get("type")
+        if isinstance(kind, list) and kind:
+            return self._rng.choice([one for one in kind if one != "null"] or kind)
+        if kind:
+            return str(kind)
+        if schema["properties"] or schema["required"]:
+            return "object"
+        if "items" in schema or "prefixItems" in schema:
+            return "array"
+        return "number" if "minimum" in schema or "maximum" in schema else "string"
+
+    def _object(self, schema: Mapping[str, Any], depth: int) -> dict[str, Any]:
+        fields = dict(schema["properties"])
+        for name in schema["required"]:
+            fields.setdefault(name, schema.get("additionalProperties", {}))
+        names = [
+            name
+            for name, field in fields.items()
+            if name in schema["required"]
+            or (depth < _OPTIONAL_DEPTH and field is not False and self._rng.random() < 0.5)
+        ]
+        return {name: self.value(fields[name], name, depth + 1) for name in names}
+
+    def _array(self, schema: Mapping[str, Any], name: str, depth: int) -> list[Any]:
+        prefix = schema.get("prefixItems", [])
+        least = min(max(schema.get("minItems", 0), len(prefix)), _MAX_SIZE)
+        room = 3 if depth < _OPTIONAL_DEPTH and schema.get("items", not prefix) is not False else 0
+        count = self._rng.randint(least, max(least, min(schema.get("maxItems", least + room), least + room)))
+        items: list[Any] = []
+        for _ in range(count * 8):
+            item = self.value(prefix[len(items)] if len(items) < len(prefix) else schema.get("items"), name, depth + 1)
+            if not (schema.get("uniqueItems") and item in items):
+                items.append(item)
+            if len(items) == count:
+                break
+        return items
+
+    def _integer(self, schema: Mapping[str, Any]) -> int:
+        low = math.ceil(max(schema.get("minimum", -math.inf), schema.get("exclusiveMinimum", -math.inf) + 1e-6, -1e15))
+        high = math.floor(min(schema.get("maximum", math.inf), schema.get("exclusiveMaximum", math.inf) - 1e-6, 1e15))
+        if low == -1e15 or high == 1e15:
+            if options := [number for number in self._open_integers(schema) if low <= number <= high]:
+                return self._rng.choice(options)
+            low, high = (low, low + 9) if low > -1e15 else (high - 9, high)
+        step = max(1, int(schema.get("multipleOf", 1)))
+        first = -(-low // step)
+        return step * self._rng.randint(first, max(first, high // step))
+
+    def _open_integers(self, schema: Mapping[str, Any]) -> Sequence[int]:
+        description = str(schema.get("description", ""))
+        if span := _RANGE.search(description):
+            return [self._integer(_bounds(span))]
+        if len(named := {int(float(number)) for number in _NUMBER.findall(description)}) > 1:
+            return sorted(named)
+        shown = [int(number) for number in self._numbers if number.is_integer()]
+        step = max(1, int(schema.get("multipleOf", 1)))
+        return shown if shown and step == 1 and self._rng.random() < 0.5 else range(0, 10 * step, step)
+
+    def _number(self, schema: Mapping[str, Any]) -> float:
+        low = schema.get("minimum", schema.get("exclusiveMinimum"))
+        high = schema.get("maximum", schema.get("exclusiveMaximum"))
+        if step := schema.get("multipleOf"):
+            limits = {
+                key: value / step for key, value in schema.items() if key.lower().endswith(("minimum", "maximum"))
+            }
+            return self._integer(limits) * step
+        if low is None and high is None and self._numbers and self._rng.random() < 0.5:
+            return self._rng.choice(self._numbers)
+        if low is None:
+            low = 0 if high is None or high > 0 else high - 1
+        number = self._rng.uniform(low, low + 1 if high is None else high)
+        # Short numbers cost a model fewer tokens to imitate.
+        return round(number, 2) if high is None or high - low >= 0.1 else number
+
+    def _string(self, schema: Mapping[str, Any], name: str) -> str:
+        if template := _FORMATS.get(schema.get("format", "")):
+            return template.format(month=self._rng.randint(1, 12), day=self._rng.randint(1, 28))
+        description = str(schema.get("description", ""))
+        given = [value for value in (*schema.get("examples", ()), schema.get("default")) if value]
+        options = (_quoted(description) or _listed(description) or self._shown_for(name)) + given
+        options = [option for option in options if isinstance(option, str)]
+        if pattern := schema.get("pattern"):
+            fitting = [text for text in (*options, *_WORD.findall(pattern), *self._words) if _matches(pattern, text)]
+            options = list(dict.fromkeys(fitting)) or options
+        text = self._rng.choice(options) if options else self.text()
+        return text.ljust(min(schema.get("minLength", 0), _MAX_SHOWN), "x")[: schema.get("maxLength")]
+
+    def _shown_for(self, name: str) -> list[str]:
+        """The values in a line such as `available_tools: ["a", "b"]`, for a field called `tool`."""
+        stem = re.escape(re.sub(r"_(type|name|id)$", "", name))
+        line = stem and re.search(rf"{stem}\w*s['\"]?\s*[:=]\s*(\[[^\]]*|.*)", self._shown, re.IGNORECASE)
+        return (_quoted(line[1]) or _listed(line[1])) if line else []
+
+
+def _quoted(text: str) -> list[str]:
+    return list(dict.fromkeys(match[2] for match in _QUOTED.finditer(text) if match[2].strip()))
+
+
+def _listed(text: str) -> list[str]:
+    """The options in `a, b or c` and `a | b`. Two words around a comma are just prose."""
+    runs = [(run, _SEPARATOR.split(run)) for run in _LISTED.findall(text)]
+    return list(dict.fromkeys(item for run, items in runs if len(items) > 2 or "," not in run for item in items))
+
+
+def _bounds(span: re.Match[str]) -> dict[str, int]:
+    low, high = sorted(map(int, span.groups()))
+    return {"minimum": low, "maximum": high}
+
+
+def _matches(pattern: str, text: str) -> bool:
+    try:
+        return re.search(pattern, text) is not None
+    except re.error:
+        return False
