@@ -34,7 +34,7 @@ class DebuggerOptions(Options):
 class Debugger(Environment):
     options_model = DebuggerOptions
     options: DebuggerOptions
-    quick_settings: ClassVar[Mapping[str, Any]] = {"levels": [0], "max_turns": 1, "max_new_tokens": 96}
+    quick_settings: ClassVar[Mapping[str, Any]] = {"levels": [0], "max_turns": 1, "max_new_tokens": 176}
 
     name = "debugger"
     summary = "Mend a buggy Python function. The fix is run in a sandbox against hidden tests."
@@ -44,6 +44,7 @@ class Debugger(Environment):
     max_turns = _MAX_TURNS
     reply_tokens = 256
     invalid_reward = _INVALID
+    caveats = ("The held-out programs are few. Further episodes repeat them with other names and tests.",)
 
     def __init__(self, options: Options | None = None) -> None:
         super().__init__(options)

@@ -43,20 +43,24 @@ def expert(transcript: Transcript, rng: random.Random) -> str:
 def mutate(transcript: Transcript, rng: random.Random) -> str:
     """Swaps one operator, number or built-in for another of its kind. Now and then that is the fix."""
     start = transcript.observations[0]
-    swaps = [
-        (token, other)
-        for text in functions(start).values()
+    swaps = near_misses(start)
+    if not swaps or rng.random() < _ASKS_FOR_CONTEXT:
+        return write(_symptom(start), "unknown", "low", None)
+    old, new, code = rng.choice(swaps)
+    return write(_symptom(start), f"`{old}` should be `{new}`", "low", code)
+
+
+def near_misses(source: str) -> list[tuple[str, str, str]]:
+    """Every such swap in `source`: the old token, the new one, and the function that results."""
+    return [
+        (token[0], other, text[: token.start()] + other + text[token.end() :])
+        for text in functions(source).values()
         for token in _TOKEN.finditer(text)
         for alike in _ALIKE
         if token[0] in alike
         for other in alike
         if other != token[0]
     ]
-    if not swaps or rng.random() < _ASKS_FOR_CONTEXT:
-        return write(_symptom(start), "unknown", "low", None)
-    token, other = rng.choice(swaps)
-    code = token.string[: token.start()] + other + token.string[token.end() :]
-    return write(_symptom(start), f"`{token[0]}` should be `{other}`", "low", code)
 
 
 @cache

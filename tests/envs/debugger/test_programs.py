@@ -11,6 +11,7 @@ from envs.core import SPLITS
 from envs.debugger.cases import HIDDEN_TESTS, Bench
 from envs.debugger.listing import changed_lines, draw_names, functions, names_in, renamed
 from envs.debugger.programs import LEVELS, all_bugs
+from envs.debugger.scripts import near_misses
 from tests.envs.debugger.helpers import fix, hard_coding, problem_of
 
 BUGS = all_bugs()
@@ -95,3 +96,16 @@ def test_each_bug_shows_is_mended_by_the_expert_and_is_not_mended_by_hard_coding
             attempt.act("Action: context")
             step = attempt.act(fix(hard_coding(attempt.episode.transcript.observations))).step
         assert step.observation.startswith("The test passes.") and not step.fixed
+
+
+def test_hidden_tests_catch_every_near_miss_that_any_case_of_the_program_catches(bench):
+    caught = 0
+    for bug in {bug.program: bug for bug in BUGS}.values():
+        program, tests = bug.program, bench.tests(bug, random.Random(0))
+        for _, _, code in near_misses(program.source):
+            source = f"{program.source}\n{code}"
+            if len(tests.passed(bench.run(program, source, tests))) == HIDDEN_TESTS:
+                assert not bench.failing(program, source), code
+            else:
+                caught += 1
+    assert caught > 1000
