@@ -1,0 +1,124 @@
+"""A sampler and a scorer for one model: the tree where it is exact, else plain."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from envs.core import key_of
+from envs.errors import GymdeckError
+from training.policy.decoder import Decoder, Unsupported
+from training.policy.decoding import Cursor
+from training.policy.loading import Policy
+from training.policy.plain_sampler import PlainSampler
+from training.policy.scorers import PlainScorer, Scorer, Scores, TreeScorer
+from training.policy.tokens import Choice, Tokens
+from training.policy.tree_sampler import TreeSampler
+
+_log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+_SMALLEST_BUDGET = 16
+
+
+class Engine:
+    """Whoever changes the model's weights, or which adapter is active, calls `weights_changed`."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        name: str = "tree",
+        budget: int = 1024,
+        drafts: bool = True,
+        checkpointing: bool = False,
+        merge: bool = True,
+    ) -> None:
+        self.policy, self.budget = policy, budget
+        self.name = "plain"
+        self.fallback: str | None = None
+        """Why the tree was asked for and not used."""
+        self.sampler: TreeSampler | PlainSampler = PlainSampler(policy.model)
+        self.scorer: Scorer = PlainScorer(policy.model)
+        self._decoder: Decoder | None = None
+        if name == "tree":
+            try:
+                decoder = Decoder(policy.model, merge and not policy.autocasts, checkpointing)
+                self._check(decoder)
+            except Unsupported as cause:
+                self.fallback = f"The tree engine cannot serve this model exactly: {cause}. Using the plain engine."
+                _log.warning(self.fallback)
+            else:
+                self.name, self._decoder = "tree", decoder
+                self.sampler, self.scorer = TreeSampler(decoder, drafts), TreeScorer(decoder)
+        if checkpointing and self.name == "plain":
+            policy.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+
+    def weights_changed(self) -> None:
+        self.sampler.forget()
+        if self._decoder:
+            self._decoder.weights_changed()
+
+    def sample(self, cursors: Sequence[Cursor]) -> None:
+        """Write every cursor's reply to its end."""
+        if cursors:
+            self._within_memory(lambda: self.sampler.sample(cursors, self.budget))
+
+    def score(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[Scores]:
+        return self._within_memory(lambda: self.scorer.score(rows, self.budget, temperature))
+
+    def backward(self, rows: Sequence[Tokens], weights: Sequence[Tensor], temperature: float = 1.0) -> list[Scores]:
+        """Set the gradients to those of the weighted sum of the choices' log-probabilities."""
+        self.sampler.forget()
+
+        def attempt() -> list[Scores]:
+            for parameter in self.policy.trainable:
+                parameter.grad = None
+            return self.scorer.score(rows, self.budget, temperature, weights)
+
+        scores = self._within_memory(attempt)
+        for parameter in self.policy.trainable:
+            if parameter.grad is None:  # Adam skips an absent gradient, but decays its averages on a zero one.
+                parameter.grad = torch.zeros_like(parameter)
+        return scores
+
+    def _within_memory(self, work: Callable[[], _Result]) -> _Result:
+        while True:
+            try:
+                with self.policy.autocast():
+                    return work()
+            except RuntimeError as error:
+                if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+                    raise
+            # Out here the exception no longer holds on to the failed attempt's tensors.
+            if self.budget <= _SMALLEST_BUDGET:
+                raise GymdeckError(
+                    "The GPU ran out of memory on a single episode. Turn on activation_checkpointing or load_in_4bit, "
+                    "lower max_context, or choose a smaller model."
+                )
+            self.budget //= 2
+            _log.warning("Out of memory. Trying again with a token budget of %d.", self.budget)
+            self.sampler.forget()
+            if torch.cuda.is_available():
+                torch.cuda.empty_cache()
+
+    def _check(self, decoder: Decoder) -> None:
+        """Score a small forked tree both ways. Anything our forward pass does not know about shows as a difference."""
+        ids = tuple(key_of("self-check", at) % self.policy.vocab_size for at in range(24))
+        choices = tuple(map(Choice, range(1, 16)))
+        rows = [Tokens(ids[:16], choices), Tokens(ids[:8] + ids[16:], choices)]
+        expected = torch.cat([scores.logprobs for scores in self.score(rows)])
+        try:
+            with self.policy.autocast():
+                found = torch.cat([scores.logprobs for scores in TreeScorer(decoder).score(rows, 64, 1.0)])
+        except (AttributeError, RuntimeError, TypeError):
+            raise Unsupported("it is not built like Llama") from None
+        # Half precision leaves too much noise to see a small difference, so there only known families are trusted.
+        exact = self.policy.precision == "float32" and not self.policy.quantized
+        if not exact and self.policy.model.config.model_type not in ("llama", "qwen2", "qwen3", "mistral"):
+            raise Unsupported("its architecture cannot be verified in half precision")
+        error = (found - expected).abs().mean().item()
+        if not error < (2e-4 if exact else 0.5):
+            raise Unsupported(f"its log-probabilities differ by {error:.2g}")

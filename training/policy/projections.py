@@ -1,0 +1,102 @@
+"""A layer's linear maps, as the tree's forward pass calls them: side by side, and on a CPU with the adapter merged."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+
+
+def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, but for the few rows of a decoding call MKL is twice as fast with the weight on the left."""
+    if 2 < len(x) <= 48 and x.device.type == "cpu":
+        product = (weight @ x.T).T.contiguous()
+        return product if bias is None else product + bias
+    return nn.functional.linear(x, weight, bias)
+
+
+def mergeable(module: nn.Module) -> bool:
+    """Only in float32: in half precision an adapter's small changes would round away."""
+    if type(module) is LoraLinear:
+        if module.lora_variant or any(module.lora_bias.values()):
+            return False
+        module = module.base_layer
+    return type(module) is nn.Linear and module.weight.dtype == torch.float32 and module.weight.device.type == "cpu"
+
+
+class Projection:
+    """Several linear modules that read the same input, with their outputs side by side."""
+
+    def __init__(self, *modules: Any) -> None:
+        self._modules = modules
+
+    def refresh(self) -> None:
+        """Catch up with changed weights."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        outputs = [module(x) for module in self._modules]
+        return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+
+
+class MergedProjection(Projection):
+    """One matrix holding base weights plus adapter. It is a copy: merging in place and back changes base weights."""
+
+    def __init__(self, *modules: Any) -> None:
+        super().__init__(*modules)
+        self._weight = torch.empty(sum(module.out_features for module in modules), modules[0].in_features)
+        self._bias: Tensor | None = None
+        self._adapters: list[tuple[slice, float]] = []
+        self._factors: list[Tensor] = []
+        self._trains_base = False
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        self._adapters, self._factors = [], []
+        start = 0
+        for module in self._modules:
+            rows = slice(start, start := start + module.out_features)
+            name = module.active_adapters[0] if isinstance(module, LoraLinear) else None
+            if name is not None and name in module.lora_A and not module.disable_adapters:
+                down, up, scale = module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]
+                torch.addmm(module.weight, up, down, alpha=scale, out=self._weight[rows])
+                self._adapters.append((rows, scale))
+                self._factors += [down, up]
+            else:
+                self._weight[rows] = module.weight
+        if any(module.bias is not None for module in self._modules):
+            biases = [torch.zeros(at.out_features) if at.bias is None else at.bias for at in self._modules]
+            self._bias = torch.cat(biases)
+        self._trains_base = any(
+            weight is not None and weight.requires_grad for at in self._modules for weight in (at.weight, at.bias)
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return multiply(x, self._weight, self._bias)
+        if self._trains_base:
+            return super().__call__(x)
+        return _AdapterGradient.apply(x, self._weight, self._bias, self._adapters, *self._factors)
+
+
+class _AdapterGradient(torch.autograd.Function):
+    """Multiplies by the merged matrix in both directions, and gives the adapter's factors their gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, adapters: list[tuple[slice, float]], *factors: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, *factors)
+        ctx.adapters = adapters
+        return nn.functional.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *factors = ctx.saved_tensors
+        (grad,) = grad_outputs
+        grads = []
+        for (rows, scale), down, up in zip(ctx.adapters, factors[::2], factors[1::2], strict=True):
+            part = grad[:, rows]
+            grads += [(part @ up).mul_(scale).T @ x, part.T @ (x @ down.T).mul_(scale)]
+        return grad @ weight if ctx.needs_input_grad[0] else None, None, None, None, *grads

@@ -1,0 +1,121 @@
+"""The token tree: every episode's tokens in one trie, so that what they share is computed once.
+
+New nodes go through the model as a single row. Each has its depth as its position, and attends to its ancestors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+
+import numpy as np
+
+_ROOT = -1
+_LONGEST_RUN = 256
+_GATHER_COST = 12
+"""Collecting one key for a block costs about as much as this many queries attending to it."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Nodes that are yet to be computed: those of `path`, a sequence's nodes from the root, from `start` on."""
+
+    path: list[int]
+    start: int
+
+    @property
+    def nodes(self) -> list[int]:
+        return self.path[self.start :]
+
+    def __len__(self) -> int:
+        return len(self.path) - self.start
+
+
+class TokenTree:
+    """Nodes are numbers, which double as rows of a cache. A freed number is used again."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+        self._free: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def find(self, ids: Sequence[int], parent: int = _ROOT) -> list[int]:
+        """The nodes of the longest start of `ids` that is in the tree."""
+        path, children = [], self._children
+        for token in ids:
+            node = children.get((parent, token))
+            if node is None:
+                break
+            path.append(parent := node)
+        return path
+
+    def insert(self, ids: Sequence[int]) -> Run:
+        path = self.find(ids)
+        start = len(path)
+        for token in ids[start:]:
+            if self._free:
+                node = self._free.pop()
+                self.tokens[node] = token
+            else:
+                node = len(self.tokens)
+                self.tokens.append(token)
+            self._children[path[-1] if path else _ROOT, token] = node
+            path.append(node)
+        return Run(path, start)
+
+    def keep(self, nodes: Set[int]) -> None:
+        """Free every other node. `nodes` must hold the ancestors of each of its members."""
+        self._free += [node for node in self._children.values() if node not in nodes]
+        self._children = {edge: node for edge, node in self._children.items() if node in nodes}
+
+
+def chunks(runs: Sequence[Run], size: int) -> Iterator[list[Run]]:
+    """The same nodes in the same order, at most `size` at a time, and in runs short enough to attend cheaply."""
+    chunk: list[Run] = []
+    room = size
+    for run in runs:
+        start = run.start
+        while start < len(run.path):
+            end = min(len(run.path), start + min(room, _LONGEST_RUN))
+            chunk.append(Run(run.path[:end], start))
+            room -= end - start
+            start = end
+            if not room:
+                yield chunk
+                chunk, room = [], size
+    if chunk:
+        yield chunk
+
+
+def attention_blocks(runs: Sequence[Run], overhead: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Cuts the tree's mask into dense blocks: for consecutive new nodes, the nodes they need and who sees which.
+
+    One mask over the whole tree would be mostly unrelated episodes, and would grow with its square. Runs share a
+    block while that wastes fewer query-key pairs than another block's `overhead`.
+    """
+    block: list[Run] = []
+    keys: set[int] = set()
+    queries = 0
+    for run in runs:
+        merged = keys.union(run.path)
+        apart = (queries + _GATHER_COST) * len(keys) + (len(run) + _GATHER_COST) * len(run.path) + overhead
+        if block and (queries + len(run) + _GATHER_COST) * len(merged) > apart:
+            yield _mask(block, keys)
+            block, merged, queries = [], set(run.path), 0
+        block.append(run)
+        keys, queries = merged, queries + len(run)
+    if block:
+        yield _mask(block, keys)
+
+
+def _mask(runs: list[Run], nodes: set[int]) -> tuple[np.ndarray, np.ndarray]:
+    keys = np.array(sorted(nodes))
+    visible = np.zeros((sum(map(len, runs)), len(keys)), dtype=bool)
+    row = 0
+    for run in runs:
+        visible[row : row + len(run), np.searchsorted(keys, run.path)] = np.tri(len(run), len(run.path), run.start)
+        row += len(run)
+    return keys, visible
