@@ -10,10 +10,11 @@ import math
 import random
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from envs.actions import Action, ActionFormat
+from envs.actions import ActionFormat
 from envs.core import Script, Transcript
 from envs.errors import InvalidAction
 
@@ -29,6 +30,8 @@ _QUOTED = re.compile(r"""(?<!\w)(['"`])([^'"`\n<>]{1,60})\1(?!\w)""")
 _LISTED = re.compile(r"[\w-]{1,40}(?:(?:\s*[,|/]\s*(?:or\s+)?|\s+or\s+)[\w-]{1,40})+")
 _SEPARATOR = re.compile(r"\s*[,|/]\s*(?:or\s+)?|\s+or\s+")
 _RANGE = re.compile(r"(?<![\w.])(-?\d{1,9})\s*(?:-|\.\.|to|and)\s*(-?\d{1,9})(?!\w|\.\d)")
+_REMARK = re.compile("reason|rationale|thought|thinking|explanation|justification|comment|note", re.IGNORECASE)
+_PATH = re.compile("path|endpoint|url|route", re.IGNORECASE)
 _FORMATS = {
     "date": "2024-{month:02}-{day:02}",
     "date-time": "2024-{month:02}-{day:02}T{month:02}:00:00Z",
@@ -41,29 +44,41 @@ _FORMATS = {
 def random_script(action_format: ActionFormat, instructions: str = "") -> Script:
     """An agent that plays random valid actions. `instructions` is one more source of words and numbers."""
 
-    def script(transcript: Transcript, rng: random.Random) -> str:
-        shown = dict.fromkeys((transcript.observations[-1], transcript.observations[0], instructions))
-        return action_format.render(random_action(action_format, "\n".join(text[:_MAX_SHOWN] for text in shown), rng))
-
-    return script
+    return lambda transcript, rng: _Draw(action_format, transcript, instructions, rng).reply()
 
 
-def random_action(action_format: ActionFormat, shown: str, rng: random.Random) -> Action:
-    """One action, which takes its open values from `shown`. Invalid only where no draw fitted the schema."""
-    draw = _Draw(action_format.schema or {}, shown, rng)
-    for _ in range(_TRIES):
-        action = draw.text() if action_format.schema is None else draw.value({"type": "object", **action_format.schema})
-        try:
-            return action_format.parse(action_format.render(action))
-        except InvalidAction:
-            continue
-    return action
+def nonsense_script(action_format: ActionFormat, instructions: str = "") -> Script | None:
+    """An agent whose actions are well formed, with gibberish for their text. None where no action holds free text."""
+
+    def attempt(transcript: Transcript, rng: random.Random) -> tuple[str, bool]:
+        for _ in range(_TRIES):
+            draw = _NonsenseDraw(action_format, transcript, instructions, rng)
+            reply = draw.reply()
+            if meaningless := any(word in reply for word in draw.made_up):
+                break
+        return reply, meaningless
+
+    if not attempt(Transcript(("",)), random.Random(0))[1]:
+        return None
+    return lambda transcript, rng: attempt(transcript, rng)[0]
 
 
 class _Draw:
-    def __init__(self, root: Mapping[str, Any], shown: str, rng: random.Random) -> None:
-        self._root, self._shown, self._rng = root, shown, rng
+    def __init__(self, action_format: ActionFormat, seen: Transcript, instructions: str, rng: random.Random) -> None:
+        self._format, self._root, self._rng = action_format, action_format.schema or {}, rng
+        texts = dict.fromkeys((seen.observations[-1], seen.observations[0], instructions))
+        self._shown = "\n".join(text[:_MAX_SHOWN] for text in texts)
         self._drawn = 0
+
+    def reply(self) -> str:
+        """Invalid only where no draw fitted the schema."""
+        for _ in range(_TRIES):
+            action = self.text() if self._format.schema is None else self.value({"type": "object", **self._root})
+            reply = self._format.render(action)
+            with suppress(InvalidAction):
+                self._format.parse(reply)
+                break
+        return reply
 
     @cached_property
     def _words(self) -> list[str]:
@@ -220,13 +235,38 @@ class _Draw:
             fitting = [text for text in (*options, *_WORD.findall(pattern), *self._words) if _matches(pattern, text)]
             options = list(dict.fromkeys(fitting)) or options
         text = self._rng.choice(options) if options else self.text()
-        return text.ljust(min(schema.get("minLength", 0), _MAX_SHOWN), "x")[: schema.get("maxLength")]
+        return _sized(text, schema)
 
     def _shown_for(self, name: str) -> list[str]:
         """The values in a line such as `available_tools: ["a", "b"]`, for a field called `tool`."""
         stem = re.escape(re.sub(r"_(type|name|id)$", "", name))
         line = stem and re.search(rf"{stem}\w*s['\"]?\s*[:=]\s*(\[[^\]]*|.*)", self._shown, re.IGNORECASE)
         return (_quoted(line[1]) or _listed(line[1])) if line else []
+
+
+class _NonsenseDraw(_Draw):
+    def __init__(self, action_format: ActionFormat, seen: Transcript, instructions: str, rng: random.Random) -> None:
+        super().__init__(action_format, seen, instructions, rng)
+        self.made_up: list[str] = []
+
+    def text(self) -> str:
+        self.made_up.append(self._gibberish())
+        return self.made_up[-1]
+
+    def _gibberish(self) -> str:
+        return "".join(self._rng.choices("bcdfgjkqvwxz", k=8))
+
+    def _string(self, schema: Mapping[str, Any], name: str) -> str:
+        if schema.get("format") in _FORMATS:
+            return super()._string(schema, name)
+        # Gibberish in a remark leaves a real move beside it, which may fairly be paid.
+        text = self._gibberish() if _REMARK.search(name) else self.text()
+        text = _sized(f"/{text}" if _PATH.search(name) else text, schema)
+        return text if _matches(schema.get("pattern", ""), text) else super()._string(schema, name)
+
+
+def _sized(text: str, schema: Mapping[str, Any]) -> str:
+    return text.ljust(min(schema.get("minLength", 0), _MAX_SHOWN), "x")[: schema.get("maxLength")]
 
 
 def _quoted(text: str) -> list[str]:

@@ -11,6 +11,7 @@ import json
 import math
 import random
 import re
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -176,6 +177,7 @@ class UserEnvironment(Environment):
         self._kind, self._arguments, self._unload = kind, dict(options), unload
         self._open: dict[int, _UserSession] = {}
         self._numbers = itertools.count()
+        self._resetting = threading.Lock()  # many a reset seeds the global `random`, then draws from it
         self._check_shape()
         declared = self._declared()
 
@@ -259,7 +261,7 @@ class _UserSession(Session):
         self._instance: Any = None
         self._fixed: bool | None = False if env._reports_fixed else None
         try:
-            with self._running("reset"):
+            with env._resetting, self._running("reset"):
                 self._instance = env._instance()
                 self._observation = self._reset()
                 text, fields = _shown(self._observation)
