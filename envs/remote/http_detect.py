@@ -1,0 +1,166 @@
+"""Works out which HTTP dialect a server speaks, from its documents where it has them and by experiment where not."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from envs.errors import InvalidAction, Outage, ServerError
+from envs.remote.http import HttpDialect, Shape
+from envs.remote.link import Crash, Start
+from envs.remote.pages import Pages, Route
+from envs.remote.probe import Prober
+from envs.remote.replies import ID_KEYS, Reading
+from envs.remote.schema import Schema, as_dict, branches, closed, has_fields, without
+from envs.remote.starts import TASK_KEYS
+from envs.remote.transport import Transport
+
+SHELL_ACTION = closed({"command": {"type": "string"}}, ["command"])
+_NO_SUCH_EPISODE = "00000000-0000-4000-8000-000000000000"
+
+
+def documented_dialect(transport: Transport, pages: Pages) -> HttpDialect:
+    reset, step = pages.route("post", "reset") or Route("/reset"), pages.route("post", "step") or Route("/step")
+    dialect = HttpDialect(transport, reset, step, shape=_documented_shape(step) or "wrapped")
+    if pages.title == "Environment HTTP Server":
+        dialect.name = "openenv-http"
+    if place := step.place(*ID_KEYS):
+        dialect.id_key, dialect.invents_id = place[0], reset.place(*ID_KEYS) is not None
+    elif "{" in step.path:
+        dialect.id_key = ID_KEYS[0]
+    if (task := step.place(*TASK_KEYS)) and (task[1] == "query" or dialect.shape == "wrapped"):
+        dialect.carried = dict([task])
+    if route := pages.route("delete", "episodes?|sessions?"):
+        # Without an id, such a route might delete everyone's.
+        dialect.delete = ("DELETE", route) if "{" in route.path or route.place(*ID_KEYS) else None
+    elif (route := pages.route("post", "close")) and ("{" in route.path or route.place(*ID_KEYS)):
+        dialect.delete = ("POST", route)
+    return dialect
+
+
+def _documented_shape(route: Route) -> Shape | None:
+    fields = {name: schema for name, (where, schema) in route.fields.items() if where in ("body", "query")}
+    if not fields.keys() - {*ID_KEYS, *TASK_KEYS}:
+        return None
+    # A field named `action` that holds a string or a number is the action's own.
+    wrapper = "action" in fields and any(
+        branch.get("type", "object") == "object" and "enum" not in branch for branch in branches(fields["action"])
+    )
+    return "wrapped" if wrapper else "flat"
+
+
+def documented_action(dialect: HttpDialect) -> Schema | None:
+    step = dialect.step
+    if _documented_shape(step) == "wrapped":
+        schema = step.fields["action"][1]
+    elif step.open_ended:
+        asked = {name: schema for name, (where, schema) in step.parameters.items() if where == "query"}
+        schema = closed(asked, list(asked))
+    else:
+        schema = step.body
+    schema = without(schema, {"metadata", *ID_KEYS, *dialect.carried})
+    return schema if has_fields(schema) else None
+
+
+def read_first_reply(dialect: HttpDialect, reply: Reading) -> None:
+    """Takes the id's name from a reset, and knows the sysadmin game by its replies."""
+    key = reply.find(ID_KEYS)[0]
+    if dialect.step.open_ended and not dialect.id_key and dialect.name != "openenv-http":
+        dialect.id_key = key
+    if dialect.id_key and key is None:
+        dialect.invents_id = True
+    commands = dialect.step.open_ended or dialect.step.place("command")
+    if commands and isinstance(reply.raw.get("output"), str) and "episode_id" in as_dict(reply.raw.get("metadata")):
+        dialect.name, dialect.shape = "sysadmin-game", "flat"
+        dialect.delete = dialect.delete or ("DELETE", Route("/episodes/{episode_id}"))
+
+
+def find_shape(prober: Prober, dialect: HttpDialect, start: Start, actions: list[dict[str, Any]]) -> None:
+    """Wrapped or flat, where nothing says. A server that ignores the wrong one without a word is sent both."""
+    if _documented_shape(dialect.step) or dialect.name in ("openenv-http", "sysadmin-game"):
+        return
+
+    def taken(shape: Shape, action: dict[str, Any]) -> bool:
+        dialect.shape = shape
+        return isinstance(prober.play(start, [action])[0], Reading)
+
+    for action in actions:
+        wrapped, flat = taken("wrapped", action), taken("flat", action)
+        if wrapped or flat:
+            both = wrapped and flat and "action" not in action and taken("both", action)
+            dialect.shape = "both" if both else "flat" if flat else "wrapped"
+            return
+    dialect.shape = "flat" if any("action" in action for action in actions) else "both"
+
+
+def refuses_unknown_ids(prober: Prober, dialect: HttpDialect, start: Start, action: dict[str, Any]) -> bool:
+    """Whether the server would notice an id from before a restart. `action` is one that it takes."""
+
+    def once() -> bool:
+        with closing(dialect.link()) as link:
+            link.reset(start)
+            real = link.episode_id
+            link.episode_id = 2**31 - 1 if isinstance(real, int) else _NO_SUCH_EPISODE
+            try:
+                link.step(action)
+            except Outage as outage:
+                if outage.retry_after is not None:
+                    raise
+                return not isinstance(outage, Crash)
+            except InvalidAction as refused:
+                # Its words for an unknown id, which must never be taken for the agent's mistake.
+                dialect.forgotten = str(refused).replace(str(link.episode_id), "")
+                return True
+            finally:
+                link.episode_id = real
+        return False
+
+    return dialect.id_key is not None and prober.patiently(once)
+
+
+def watch_for_restarts(prober: Prober, dialect: HttpDialect, pages: Pages, start: Start) -> None:
+    """For a server that would answer from a fresh state: compare `/state` between steps, or else keep a pulse."""
+    state = pages.route("get", "state") or (None if pages.openapi else Route("/state"))
+
+    def steady() -> bool:
+        with closing(replace(dialect, state=state).link()) as link:
+            link.reset(start)
+            first = link.read_state()
+            # A clock in the state would look like a restart on every step.
+            dialect.transport.network.sleep(0.02)
+            return first is not None and first == link.read_state() and not _has_clock(first)
+
+    if state and prober.patiently(steady):
+        dialect.state = state
+    else:
+        dialect.pulse = True
+
+
+def _has_clock(state: str) -> bool:
+    return any(
+        f'{word}"' in state or f'"{word}' in state for word in ("elapsed", "uptime", "timestamp", "now", "seconds")
+    )
+
+
+def find_simulate(prober: Prober, dialect: HttpDialect, pages: Pages, start: Start, action: dict[str, Any]) -> None:
+    route = pages.route("post", "simulate") or (None if pages.openapi else Route("/simulate"))
+    if route is None or (dialect.name != "http-global" and not route.open_ended and not route.place(*ID_KEYS)):
+        return  # With no id, it would score some other episode.
+
+    def scores(shape: Shape) -> bool:
+        with closing(replace(dialect, simulate=route, simulate_shape=shape).link()) as link:
+            link.reset(start)
+            try:
+                return link.simulate(action).scored
+            except (InvalidAction, ServerError) as error:
+                if getattr(error, "retry_after", None) is not None:
+                    raise
+                return False
+
+    documented = _documented_shape(route)
+    shapes: list[Shape] = [documented] if documented else ["both"] * ("action" not in action) + ["wrapped", "flat"]
+    for shape in shapes:
+        if prober.patiently(lambda: scores(shape)):  # noqa: B023 - called before the loop moves on
+            dialect.simulate, dialect.simulate_shape = route, shape
+            return

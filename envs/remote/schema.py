@@ -1,0 +1,237 @@
+"""Turns whatever a server says about its actions into a small schema that a grammar and a small model can follow."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from typing import Any
+
+from envs.errors import ServerError
+
+Schema = dict[str, Any]
+
+MAX_NODES = 2000
+_MAX_DEPTH = 12
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_SIZES = ("minLength", "maxLength", "minItems", "maxItems")
+_LARGEST_SIZE = 256
+"""Larger size limits make large grammars, and are left to the server."""
+_TYPES = {
+    **{name: name for name in ("string", "integer", "number", "boolean", "array", "object", "null")},
+    **{"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"},
+}
+_WORD = r"""['"`]?[\w-]+['"`]?"""
+_ANNOUNCED = re.compile(
+    rf"(?i)(?:one of|must be(?: either)?|either|(?:allowed|valid|possible) (?:values|options|actions)(?: are)?)[:\s]+"
+    rf"[\[({{]?({_WORD}(?:(?:\s*,\s*(?:or\s+)?|\s*\|\s*|\s+or\s+){_WORD})+)[\])}}]?\s*(?:\.(?!\.)|$)"
+)
+_PIPED = re.compile(rf"(?:^|:\s*)({_WORD}(?:\s*\|\s*{_WORD})+)\s*(?:\.(?!\.)|$)")
+_OPEN_ENDED = re.compile(r"(?i)\be\.g\b|\bsuch as\b|\betc\b|\bexample|\.\.\.")
+_ALTERNATIVES = re.compile(r"\^\((?:\?:)?([\w-]+(?:\|[\w-]+)+)\)\$")
+
+
+def as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e15
+
+
+def simplify(schema: Any, document: Any = None) -> Schema:
+    """`schema` with references into `document` inlined, and only the keywords that every grammar supports."""
+    return _Simplifier(schema if document is None else document).node(schema, ())
+
+
+def from_description(value: Any) -> Schema | None:
+    """A schema from a server's own account of an action: a JSON schema, a map of fields, or either as text."""
+    value = as_dict(value)
+    if {"properties", "anyOf", "oneOf", "allOf", "$ref"} & value.keys():
+        schema = simplify(value)
+    elif value.get("type") == "object":
+        return None
+    else:
+        fields = {name: _field(spec) for name, spec in value.items()}
+        required = [name for name, spec in value.items() if as_dict(spec).get("required", "optional" not in str(spec))]
+        schema = simplify({"properties": fields, "required": required})
+    return schema if has_fields(schema) else None
+
+
+def _field(spec: Any) -> Schema:
+    if isinstance(spec, list):
+        return {"enum": spec}
+    if isinstance(spec, str):
+        return {"type": _TYPES.get(re.split(r"\W", spec)[0].lower(), "string"), "description": spec}
+    return as_dict(spec)
+
+
+def from_examples(examples: list[dict[str, Any]]) -> Schema:
+    shapes = list({json.dumps(shape): shape for shape in (_shape(example, 0) for example in examples)}.values())
+    return shapes[0] if len(shapes) == 1 else {"anyOf": shapes}
+
+
+def _shape(value: Any, depth: int) -> Schema:
+    if value is None or depth > _MAX_DEPTH:
+        return {}
+    if isinstance(value, dict) and value:
+        return closed({name: _shape(item, depth + 1) for name, item in value.items()}, list(value))
+    if isinstance(value, list) and value:
+        return {"type": "array", "items": _shape(value[0], depth + 1)}
+    return {"type": _TYPES.get(type(value).__name__, "string")}
+
+
+def closed(properties: dict[str, Schema], required: list[str]) -> Schema:
+    required = [name for name in properties if name in required]
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def branches(schema: Schema) -> list[Schema]:
+    return schema.get("anyOf", [schema])
+
+
+def has_fields(schema: Schema) -> bool:
+    return all(branch.get("properties") for branch in branches(schema))
+
+
+def field_names(schema: Schema) -> set[str]:
+    inner = [*schema.get("anyOf", []), *schema.get("properties", {}).values()]
+    return set(schema.get("properties", {})).union(*map(field_names, inner))
+
+
+def without(schema: Schema, names: set[str]) -> Schema:
+    """`schema` less some top-level fields."""
+    if "anyOf" in schema:
+        return {"anyOf": [without(branch, names) for branch in schema["anyOf"]]}
+    if "properties" not in schema:
+        return schema
+    kept = {name: field for name, field in schema["properties"].items() if name not in names}
+    return closed(kept, schema["required"])
+
+
+def sample(schema: Schema, variant: int = 0, name: str = "") -> Any:
+    """A plain value that fits a simplified schema, for probing. Variants walk through the choices."""
+    if "anyOf" in schema:
+        return sample(schema["anyOf"][variant % len(schema["anyOf"])], variant, name)
+    if "enum" in schema:
+        return schema["enum"][variant % len(schema["enum"])]
+    match schema.get("type"):
+        case "object":
+            fields = schema.get("properties", {})
+            return {key: sample(fields[key], variant, key) for key in schema.get("required") or list(fields)[:1]}
+        case "array":
+            # Nested minimums multiply, so only arrays of plain values are filled out.
+            items = schema.get("items", {})
+            count = schema.get("minItems", 0)
+            return [sample(items, variant)] * (
+                min(count, 1) if items.get("type") in (None, "array", "object") else count
+            )
+        case "integer" | "number":
+            high = schema.get("maximum", schema.get("exclusiveMaximum", math.inf) - 1)
+            low = schema.get("minimum", schema.get("exclusiveMinimum", min(high, 0) - 1) + 1)
+            return min(math.ceil(low) + variant, high)
+        case "boolean":
+            return bool(variant % 2)
+        case "null":
+            return None
+    text = "pwd" if name in ("command", "cmd") else "test"
+    return text.ljust(schema.get("minLength", 0), "t")[: schema.get("maxLength")]
+
+
+def _allowed_values(description: str) -> list[str] | None:
+    """The values that a description lists, where it leaves no doubt that they are all."""
+    found = None if _OPEN_ENDED.search(description) else _ANNOUNCED.search(description) or _PIPED.search(description)
+    if not found:
+        return None
+    return [word.strip("'\"`") for word in re.split(r"\s*,\s*(?:or\s+)?|\s*\|\s*|\s+or\s+", found[1])]
+
+
+class _Simplifier:
+    def __init__(self, document: Any) -> None:
+        self._document = document
+        self._nodes = 0
+
+    def node(self, raw: Any, trail: tuple[str, ...]) -> Schema:
+        """`trail` has an entry for each level above: the reference followed there, or an empty string."""
+        self._nodes += 1
+        if self._nodes > MAX_NODES:
+            raise ServerError(f"The action schema has over {MAX_NODES} parts. Give a smaller one as `action_schema`.")
+        if not isinstance(raw, dict) or trail.count("") > _MAX_DEPTH or len(trail) > 4 * _MAX_DEPTH:
+            return {}
+        if isinstance(reference := raw.get("$ref"), str):
+            if reference in trail:
+                return {}
+            rest = {key: value for key, value in raw.items() if key != "$ref"}
+            return self.node(self._target(reference) | rest, (*trail, reference))
+        if as_list(raw.get("allOf")):
+            return self._all_of(raw, trail)
+        kind = raw.get("type")
+        if options := as_list(raw.get("anyOf") or raw.get("oneOf")) or [{"type": one} for one in as_list(kind)]:
+            return self._any_of(raw, options, trail)
+        description = raw["description"][:2000] if isinstance(raw.get("description"), str) else ""
+        kind = _TYPES.get(kind) if isinstance(kind, str) else "object" if "properties" in raw else None
+        schema = self._choices(raw, kind, description) or self._typed(raw, kind, description, trail)
+        return schema | ({"description": description} if description and "properties" not in schema else {})
+
+    def _target(self, reference: str) -> Schema:
+        target = self._document if reference.startswith("#") else None
+        for name in reference.split("/")[1:]:
+            target = as_dict(target).get(name.replace("~1", "/").replace("~0", "~"))
+        return as_dict(target)
+
+    def _all_of(self, raw: Schema, trail: tuple[str, ...]) -> Schema:
+        merged: Schema = {}
+        for part in [*raw["allOf"], {key: value for key, value in raw.items() if key != "allOf"}]:
+            part = self.node(part, (*trail, "allOf"))
+            if "properties" in part and "properties" in merged:
+                part = closed(merged["properties"] | part["properties"], merged["required"] + part["required"])
+            merged |= part
+        return merged
+
+    def _any_of(self, raw: Schema, options: list[Any], trail: tuple[str, ...]) -> Schema:
+        shared = {key: value for key, value in raw.items() if key not in ("anyOf", "oneOf")}
+        if isinstance(shared.get("type"), list):
+            del shared["type"]
+        found: list[Schema] = []
+        for option in options:
+            both = {"allOf": [shared, option]} if "properties" in shared else shared | as_dict(option)
+            found += branches(self.node(both, (*trail, "anyOf")))
+        # An optional field can be left out, so the model need not be offered null as well.
+        found = [option for option in found if option.get("type") != "null"] or found
+        return found[0] if len(found) == 1 else {"anyOf": found}
+
+    @staticmethod
+    def _choices(raw: Schema, kind: str | None, description: str) -> Schema | None:
+        values = [raw["const"]] if "const" in raw else as_list(raw.get("enum"))
+        if not values and kind == "string":
+            pattern = _ALTERNATIVES.fullmatch(str(raw.get("pattern")))
+            values = pattern[1].split("|") if pattern else _allowed_values(description) or []
+            if raw.get("default") and raw["default"] not in values:
+                return None
+        values = [value for value in values[:MAX_NODES] if isinstance(value, str | bool) or is_number(value)]
+        return {"enum": values} if values else None
+
+    def _typed(self, raw: Schema, kind: str | None, description: str, trail: tuple[str, ...]) -> Schema:
+        schema: Schema = {"type": kind} if kind else {}
+        if kind == "object" and as_dict(raw.get("properties")):
+            fields = {}
+            for name, field in raw["properties"].items():
+                # Pydantic puts a class's docstring here, and its `Attributes:` lines describe the fields.
+                line = re.search(rf"(?m)^\s*{re.escape(name[:100])}(?: \(.*?\))?: (.+)$", description)
+                fields[name] = self.node(({"description": line[1]} if line else {}) | as_dict(field), (*trail, ""))
+            # A union's tag often has a default, but the server cannot tell the branches apart without it.
+            tags = [name for name, field in fields.items() if "anyOf" in trail and len(field.get("enum", ())) == 1]
+            return closed(fields, as_list(raw.get("required")) + tags)
+        if kind == "array" and isinstance(raw.get("items"), dict):
+            schema["items"] = self.node(raw["items"], (*trail, ""))
+        if kind in ("integer", "number"):
+            schema |= {key: raw[key] for key in _BOUNDS if is_number(raw.get(key))}
+        if kind in ("string", "array"):
+            schema |= {
+                key: int(raw[key]) for key in _SIZES if is_number(raw.get(key)) and 0 <= raw[key] <= _LARGEST_SIZE
+            }
+        return schema
