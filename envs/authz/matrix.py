@@ -76,13 +76,15 @@ class Case:
 def visible_world(kind: Kind, rng: random.Random) -> World:
     """Every role in each of two tenants, and a record in each. Some names are alike, as careless checks need."""
     tenant = rng.choice(_TENANTS)
-    names, users, table = rng.sample(_NAMES, 4), {}, []
+    names, users, table = rng.sample(_NAMES, 5), {}, []
     for place, owner, number in zip(
         (tenant, f"{tenant}-labs"), rng.choice(_ALIKE_NAMES), rng.sample(range(1, 10), 2), strict=True
     ):
         for name, role in zip((names.pop(), names.pop(), owner), kind.roles, strict=True):
             users[name] = _user(kind, name, role, place, "old")
         table.append(_record(kind, number, [owner], place, "old"))
+    # The owners have the basic role, so it takes one more user to show what that role alone allows.
+    users[names[0]] = _user(kind, names[0], kind.roles[-1], tenant, "old")
     return World(users, table)
 
 

@@ -14,8 +14,9 @@ from envs.authz.policy import Record, Route
 from envs.sandbox import Call, Sandbox
 
 MAX_PATCH_CHARS = 3000
+MAX_FUNCTIONS = 30
 
-# Requests and answers cross as one JSON text each, which is three times as fast as crossing as objects.
+# Requests and answers cross as one JSON text each, which is much faster than crossing as objects.
 _FRAMEWORK = """
 def require(ok):
     if not ok:
@@ -76,6 +77,8 @@ class Program:
         program = Program({**self.functions, **written})
         if not written.keys() & self.functions.keys():
             raise Refused(f"The patch replaces none of: {', '.join(self.functions)}.")
+        if len(program.functions) > MAX_FUNCTIONS:
+            raise Refused(f"An app has at most {MAX_FUNCTIONS} functions.")
         for route in routes:
             program._arguments(route)
         return program, list(written)

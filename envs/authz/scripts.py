@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import random
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from envs.authz.kinds import KINDS, Kind
@@ -81,25 +80,38 @@ def _look(transcript: Transcript) -> _Seen:
     start = transcript.observations[0]
     helpers = [name for name in HELPERS.values() if re.search(rf"^Helpers: .*\b{name}\b", start, re.MULTILINE)]
     seen = _Seen(_policy(start), helpers, suspects=_NAMED.findall(start))
-    shown = [match[0] for match in _FUNCTION.finditer(start)]
+    for match in _FUNCTION.finditer(start):
+        seen.code.update(_functions(match[0]))
     for reply, observation in zip(transcript.replies, transcript.observations[1:], strict=False):
-        try:
-            action = TOOLS.parse(reply)
-        except InvalidAction:
-            continue
-        if action["tool"] == "read":
-            shown.append(observation)
-        elif action["tool"] == "patch" and observation.startswith("Patched"):
-            shown.append(action["code"])
-        elif action["tool"] == "diagnose" and observation.startswith(("Noted", "No diagnosis")):
+        action = _action(reply)
+        tool = action.get("tool")
+        if tool == "read":
+            seen.code.update(_functions(observation))
+        elif tool == "patch" and observation.startswith("Patched"):
+            seen.code.update(_functions(action["code"]))
+        elif tool == "diagnose" and observation.startswith(("Noted", "No diagnosis")):
             seen.diagnosed.append(action["name"])
-        elif action["tool"] == "test":
+        elif tool == "test":
             seen.tested = True
             seen.suspects += _NAMED.findall(observation)
-    for code in shown:
-        with suppress(Refused):
-            seen.code |= functions_in(code)
     return seen
+
+
+# A script reads the whole transcript on every turn, so these two are asked the same things again and again.
+@lru_cache(maxsize=1024)
+def _action(reply: str) -> Mapping[str, Any]:
+    try:
+        return TOOLS.parse(reply)
+    except InvalidAction:
+        return {}
+
+
+@lru_cache(maxsize=1024)
+def _functions(code: str) -> Mapping[str, str]:
+    try:
+        return functions_in(code)
+    except Refused:
+        return {}
 
 
 def _policy(text: str) -> list[Route]:
@@ -117,16 +129,16 @@ def _routes_by_line(kind: Kind) -> Mapping[str, Route]:
     return {route.line: route for verb in verbs_of(kind) for route in variants(kind, verb, rules)}
 
 
-def _meant(seen: _Seen) -> dict[str, tuple[str, list[Bug]]]:
+def _meant(seen: _Seen) -> dict[str, tuple[str, Iterable[Bug]]]:
     """For each function that was seen, the code that the policy calls for, and the known ways to get it wrong."""
     shared = bool(seen.helpers)
-    meant = {
-        route.name: (tidy(handler(route, shared)), list(handler_bugs(route, shared)))
+    meant: dict[str, tuple[str, Iterable[Bug]]] = {
+        route.name: (tidy(handler(route, shared)), handler_bugs(route, shared))
         for route in seen.routes
         if route.name in seen.code
     }
     for check, name in HELPERS.items():
         if seen.routes and name in seen.helpers:
             kind = seen.routes[0].kind
-            meant[name] = (tidy(helper(kind, check)), list(helper_bugs(kind, check)))
+            meant[name] = (tidy(helper(kind, check)), helper_bugs(kind, check))
     return meant

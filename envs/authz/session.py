@@ -27,6 +27,7 @@ TURN = -0.01
 
 _MAX_RESPONSE_CHARS = 600
 _MAX_REQUEST_CHARS = 2000
+_MAX_BODY_DEPTH = 8
 
 
 class AuthzSession(Session):
@@ -104,8 +105,8 @@ class AuthzSession(Session):
     def _request(self, user: str, method: str, path: str, body: dict[str, Any] | None = None) -> str:
         if user not in self._live.users:
             raise Refused(f"No such user. There are: {', '.join(self._live.users)}.")
-        if len(path) + len(json.dumps(body)) > _MAX_REQUEST_CHARS:
-            raise Refused(f"The request is over {_MAX_REQUEST_CHARS} characters.")
+        if _too_deep(body) or len(path) + len(json.dumps(body)) > _MAX_REQUEST_CHARS:
+            raise Refused("The request is too large.")
         path, _, query = path.partition("?")
         route, number = self._find(method, path)
         numbers = [str(record.get("id")) if isinstance(record, dict) else None for record in self._live.table]
@@ -179,6 +180,11 @@ class AuthzSession(Session):
             "regression": REGRESSION if regressed else 0.0,
             "fixed": 0.0 if any(self._faults.values()) else FIXED,
         }
+
+
+def _too_deep(value: Any, depth: int = 0) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > _MAX_BODY_DEPTH or any(_too_deep(item, depth + 1) for item in items)
 
 
 def _shown(answer: Answer) -> str:
