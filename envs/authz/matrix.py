@@ -123,7 +123,8 @@ def hidden_cases(route: Route, rng: random.Random) -> list[Case]:
 def _cases(route: Route, pairs: Sequence[tuple[Record, list[Record], int]], text: str) -> Iterator[Case]:
     """For each caller and record a plain request; then requests with false claims, and with protected fields."""
     body = {field: f"{text} {field}" for field in route.fields}
-    allowed, denied = [], []
+    allowed: list[tuple[Request, Record]] = []
+    denied: list[tuple[Request, Record]] = []
     for user, table, index in pairs:
         request = Request(user, table, index if route.on_record else None, body)
         yield Case(route, request)
