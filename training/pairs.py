@@ -1,0 +1,209 @@
+"""Preference pairs for DPO, from an environment or from a run's own groups, in TRL's conversational format."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, count
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from envs.attempt import Attempt, scripted_reply
+from envs.core import Environment, Episode, Problem, Script, Transcript, key_of
+from envs.errors import BadInput, GymdeckError, InvalidAction, Outage, unknown
+from training.runs import Run
+
+Pair = dict[str, Any]
+"""`prompt`, `chosen` and `rejected`, each a list of chat messages, then `chosen_reward` and `rejected_reward`."""
+
+_log = logging.getLogger(__name__)
+
+_TIE = 1e-9
+_OUTAGE_WAITS = (0.5, 1.0, 2.0, 4.0, 8.0)
+
+
+def pairs_from_env(
+    env: Environment,
+    max_steps: int = 200,
+    group_size: int = 8,
+    level: int | None = None,
+    seed: int = 42,
+    task: str | None = None,
+    agent: str | None = None,
+) -> Iterator[Pair]:
+    """Visits `max_steps` states of training problems. At each, the best of `group_size` actions meets the worst.
+
+    The actions are `agent`'s. By default one is the expert's, where there is one, and the others are random.
+    """
+    if group_size < 2:
+        raise BadInput(f"A pair needs two actions to compare, but the group size is {group_size}. Give 2 or more.")
+    if max_steps < 1:
+        raise BadInput(f"Nothing can be collected in {max_steps} steps. Give 1 or more.")
+    if agent is not None and agent not in env.scripts:
+        raise unknown("agent", agent, env.scripts)
+    if not env.simulates and not env.repeatable:
+        raise GymdeckError(
+            f"No pairs: {env.name} cannot score an action without advancing, and never starts a problem the same way "
+            "twice, so two actions cannot be tried in one state. Give it simulate, or have it honour the seed."
+        )
+    names = [agent or ("expert" if "expert" in env.scripts else "random"), *[agent or "random"] * (group_size - 1)]
+    scripts = [env.scripts[name] for name in names]
+    states = found = alike = 0
+    waits = iter(_OUTAGE_WAITS)
+    for number in count():
+        # Consecutive seeds walk through the tasks, and small ones suit every server.
+        problem = env.problem(key_of("pairs", seed) % 1_000_000 + number, "train", level, task)
+        try:
+            for transcript, rewards in _states(env, problem, scripts, key_of(seed, number)):
+                states, alike, waits = states + 1, alike + (len(rewards) == 1), iter(_OUTAGE_WAITS)
+                if pair := _pair(env.prompt, transcript, rewards):
+                    found += 1
+                    yield pair
+                if states == max_steps:
+                    break
+        except Outage as outage:
+            if (wait := next(waits, None)) is None:
+                raise
+            _log.warning("%s Going on with another problem.", outage)
+            time.sleep(min(outage.retry_after or wait, 60))
+        if states == max_steps:
+            break
+    if not found:
+        cause = (
+            "every sample was the same action. Choose another agent"
+            if alike == states
+            else "every sampled action earned the same reward. Try a larger group, or another level; "
+            "`gymdeck check` tells whether the reward is flat"
+        )
+        raise GymdeckError(f"No pairs: in all {states} states, {cause}.")
+
+
+def _states(
+    env: Environment, problem: Problem, scripts: Sequence[Script], key: int
+) -> Iterator[tuple[Transcript, dict[str, float]]]:
+    """Each state of one episode, with the reward of each reply sampled in it. It advances with the best."""
+    if env.simulates:
+        with Attempt(env, problem) as attempt:
+            while not attempt.over:
+                rewards = {reply: _simulated(env, attempt, reply) for reply in _sample(scripts, attempt.episode, key)}
+                yield attempt.episode.transcript, rewards
+                attempt.act(max(rewards, key=rewards.__getitem__))
+        return
+    # Only one session is open at any time, since most servers have no more.
+    state: Episode | None = None
+    while state is None or state.end is None:
+        with _replayed(env, problem, state) as attempt:
+            state, replies = attempt.episode, _sample(scripts, attempt.episode, key)
+        outcomes = {}
+        for reply in replies:
+            with _replayed(env, problem, state) as attempt:
+                attempt.act(reply)
+                outcomes[reply] = attempt.episode
+        rewards = {reply: episode.last.reward for reply, episode in outcomes.items()}
+        yield state.transcript, rewards
+        state = outcomes[max(rewards, key=rewards.__getitem__)]
+
+
+def _sample(scripts: Sequence[Script], episode: Episode, key: int) -> list[str]:
+    """The different replies, in order. `max` keeps the first of equals, so a tie goes to the expert."""
+    views = (Episode(episode.problem, key_of(key, index), episode.start, episode.turns) for index in count())
+    return list(dict.fromkeys(scripted_reply(script, view).text for script, view in zip(scripts, views, strict=False)))
+
+
+def _simulated(env: Environment, attempt: Attempt, reply: str) -> float:
+    try:
+        return attempt.session.simulate(env.action_format.parse(reply))
+    except InvalidAction:
+        return env.invalid_reward
+
+
+@contextmanager
+def _replayed(env: Environment, problem: Problem, state: Episode | None) -> Iterator[Attempt]:
+    with Attempt(env, problem) as attempt:
+        for turn in state.turns if state else ():
+            again = attempt.act(turn.reply)
+            if attempt.over or again.valid != turn.valid or (turn.valid and again.step.reward != turn.step.reward):
+                raise _not_repeatable(env)
+        # A server's text may hold a fresh id or the time, so there only the rewards are compared.
+        if state and not env.remote and attempt.episode.transcript != state.transcript:
+            raise _not_repeatable(env)
+        yield attempt
+
+
+def _not_repeatable(env: Environment) -> GymdeckError:
+    return GymdeckError(
+        f"{env.name} answered the same actions on the same problem differently, so two actions cannot be compared in "
+        "one state. Have it draw all its randomness from the seed, or give it simulate."
+    )
+
+
+def pairs_from_run(run: Run) -> Iterator[Pair]:
+    """Wherever the episodes of a GRPO group part ways, the reply with the best mean return meets the worst."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    for entry in run.episodes("grpo"):
+        if entry.reward is not None:
+            groups[entry.step, entry.group].append(entry.offset)
+    if not groups or run.environment is None:
+        raise GymdeckError(f"No pairs: the run {run.name} has no scored GRPO episodes. Train for at least one step.")
+    prompt, found = run.environment["prompt"], False
+    for offsets in groups.values():
+        for transcript, returns in _branches(filter(None, map(run.episode, offsets))).items():
+            if pair := _pair(prompt, transcript, {reply: fmean(values) for reply, values in returns.items()}):
+                found = True
+                yield pair
+    if not found:
+        raise GymdeckError(
+            f"No pairs: in all {len(groups)} groups of {run.name}, different replies in one state earned the same return. "
+            "Train with a higher temperature or a larger group."
+        )
+
+
+def _branches(episodes: Iterable[Mapping[str, Any]]) -> dict[Transcript, dict[str, list[float]]]:
+    """For each state that the episodes reached, the returns that followed each reply."""
+    returns: dict[Transcript, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for episode in episodes:
+        state = Transcript((episode["start"],))
+        for turn in episode["turns"]:
+            returns[state][turn["reply"]].append(episode["reward"])
+            state = Transcript((*state.observations, turn["observation"]), (*state.replies, turn["reply"]))
+    return returns
+
+
+def _pair(prompt: str, transcript: Transcript, rewards: Mapping[str, float]) -> Pair | None:
+    best, worst = max(rewards, key=rewards.__getitem__), min(rewards, key=rewards.__getitem__)
+    if rewards[best] - rewards[worst] <= _TIE:
+        return None
+    return {
+        "prompt": transcript.messages(prompt),
+        "chosen": [{"role": "assistant", "content": best}],
+        "rejected": [{"role": "assistant", "content": worst}],
+        "chosen_reward": float(rewards[best]),
+        "rejected_reward": float(rewards[worst]),
+    }
+
+
+def write_pairs(pairs: Iterable[Pair], path: Path) -> int:
+    """Writes JSON lines as they come, so a late failure loses none. With no pairs, `path` is left as it was."""
+    rest = iter(pairs)
+    first = next(rest, None)
+    if first is None:
+        return 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("w", encoding="utf-8", buffering=1)
+    except OSError as error:
+        raise BadInput(f"Cannot write {path}: {error.strerror}. Choose another output file.") from None
+    written = 0
+    with file:
+        try:
+            for pair in chain([first], rest):
+                file.write(json.dumps(pair) + "\n")
+                written += 1
+        except GymdeckError as error:
+            raise type(error)(f"{error}\nThe {written} pairs collected until then are in {path}.") from error
+    return written
