@@ -1,0 +1,58 @@
+"""The names that machines are built from. No name is in two splits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from envs.core import Split
+
+_WORDS = """
+billing search orders catalog checkout inventory gateway metrics reports invoices shipping pricing ratings reviews
+profiles uploads exports imports alerts tickets wiki forum blog chat mail calendar payroll booking tracker scheduler
+indexer crawler renderer mailer notifier resolver router broker relay portal dashboard analytics gallery media photos
+videos maps weather news feeds polls quotes coupons rewards wallet cart store market sales leads contacts notes drafts
+survey quiz courses library recipes menus travel flights hotels rentals parking fleet cargo depot dispatch courier
+claims loans credit budget taxes trading stocks grants events badges scores games music radio podcast stream studio
+otter badger falcon heron lynx panda tiger zebra koala lemur bison camel cobra crane eagle ferret gecko goose hawk
+horse jaguar llama moose mouse owl parrot pelican penguin pigeon rabbit raven robin salmon seal shark sheep sparrow
+spider squid swan trout turtle viper walrus whale wolf fox bear deer dove duck frog goat lion mole moth crab beetle
+maple cedar birch aspen willow pine oak elm fern ivy lotus tulip daisy poppy orchid clover bamboo cactus moss reed
+apple mango lemon lime peach pear plum cherry grape melon olive berry banana coconut almond walnut ginger pepper
+basil mint sage thyme cocoa coffee honey sugar butter bread pasta noodle waffle muffin pickle carrot onion potato
+amber azure coral crimson indigo ivory jade ruby scarlet silver violet bronze copper cobalt nickel zinc iron steel
+quartz granite marble slate flint pearl opal topaz onyx crystal diamond carbon neon argon helium radon sodium
+atlas apollo orion nova comet meteor lunar solar venus mars saturn pluto titan vega sirius nebula orbit rocket cosmos
+river ocean lake delta canyon valley summit ridge glacier island harbor meadow forest desert tundra prairie lagoon
+storm thunder breeze frost cloud rain snow mist ember flame spark blaze dawn dusk aurora shadow tide wave spring
+anchor arrow beacon bridge candle castle compass engine hammer helmet ladder lantern magnet mirror needle paddle
+pencil piano pillow prism puzzle ribbon saddle shield shovel tower tunnel wagon whistle basket barrel bucket button
+violin guitar cello flute drum banjo harp trumpet tango salsa waltz jazz opera tempo chorus melody rhythm sonnet
+alpha beta gamma sigma omega kappa theta vector matrix vertex pixel photon proton plasma fusion quantum radar sonar
+paris tokyo berlin lisbon madrid dublin vienna oslo cairo lima sydney denver boston austin dallas geneva milan prague
+pilot ranger scout sailor knight wizard baker farmer hunter tailor porter herald nomad pirate viking giant dragon
+cotton denim linen velvet satin canvas paper timber brick clay gravel pebble cabin garden kitchen attic balcony plaza
+winter summer autumn harvest voyage journey legend riddle fable motto emblem mosaic fresco sketch stencil palette
+"""
+
+_PEOPLE = """
+alice bob carol dave erin frank heidi ivan judy ken laura mike nina oscar paul quinn rita sam tina uma victor wendy
+adam bella chris diana eric fiona george hannah ian jack kate leo maria nick olga peter rosa steve tom vera walter
+amir anna ben clara dan elena felix gina hugo iris james kim liam maya noah omar pablo raj sara tara yuki zoe aaron
+beth carl dora emma fred greg helen isaac jane karl lucy marco nora owen priya ravi simon tony ali chen diego eva
+farah hans ines joel kira luis mei nadia otto petra ruth sofia theo vince wei yara zack andre bruno celia dmitri
+emil flora gus hana igor jose kyle lena milo neil oona pete remy seth tess
+"""
+
+
+def share(items: Sequence[str], split: Split) -> tuple[str, ...]:
+    """Of every six items, four go to training, one to validation and one to the test split."""
+    places = {"train": (0, 1, 3, 4), "validation": (2,), "test": (5,)}[split]
+    return tuple(item for index, item in enumerate(items) if index % 6 in places)
+
+
+def words(split: Split) -> tuple[str, ...]:
+    return share(_WORDS.split(), split)
+
+
+def people(split: Split) -> tuple[str, ...]:
+    return share(_PEOPLE.split(), split)
