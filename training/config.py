@@ -5,15 +5,25 @@ The defaults here are those of no preset in particular. `training.presets` lays 
 
 from __future__ import annotations
 
-from typing import Any, Literal
+import json
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+from types import NoneType, UnionType
+from typing import Any, Literal, Self, get_args, get_origin
+from urllib.parse import parse_qsl, unquote
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from envs import registry
 from envs.attempt import MAX_OBSERVATION_CHARS
+from envs.errors import BadInput, unknown
 
 Precision = Literal["auto", "float32", "bf16", "fp16"]
 WarmStartSource = Literal["auto", "expert", "explore", "borrow", "adapter", "sft", "dpo"]
+
+_SECRET_NAME = re.compile(r"token|secret|passw|auth|key$|sig(n|nature)?$|credential|jwt", re.I)
+_NOTHING = ("", "none", "null", "default", "auto")
 
 
 def _setting(default: Any, description: str, **limits: Any) -> Any:
@@ -21,7 +31,7 @@ def _setting(default: Any, description: str, **limits: Any) -> Any:
 
 
 class RunConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
     env: str = _setting(registry.DEFAULT, "A built-in environment's name, a server's URL, or file.py:Class")
     env_options: dict[str, Any] = _setting({}, "The environment's own options")
@@ -90,3 +100,174 @@ class RunConfig(BaseModel):
     wandb_run_name: str | None = _setting(None, "Weights & Biases run name")
     push_to: str | None = _setting(None, "Hub repository to push to when the run finishes")
     push_public: bool = _setting(False, "Make that repository public")
+    pause_space: bool = _setting(False, "Pause the Space once the run is finished and copied to lasting storage")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_as_people_write(cls, value: Any, info: ValidationInfo) -> Any:
+        name = str(info.field_name)
+        kind, optional = kind_of_setting(name)
+        if isinstance(value, str):
+            value = value.strip()
+            words = (*_NOTHING, "all") if name == "levels" else ("",) if kind is str else _NOTHING
+            if optional and value.lower() in words:
+                return None
+        if value is None:
+            return None
+        if get_origin(kind) is tuple:
+            items = [_read_scalar(item, get_args(kind)[0]) for item in _read_list(value, get_args(kind)[0])]
+            if name == "report_to":
+                return [str(item).lower() for item in items if str(item).lower() != "none"]
+            return None if optional and not items else items
+        if get_origin(kind) is dict and isinstance(value, str):
+            try:
+                return json.loads(value or "{}")
+            except (ValueError, RecursionError):
+                raise ValueError('must be a table of options, such as {"name": 1}') from None
+        return _read_scalar(value, kind)
+
+    @field_validator("env", "model")
+    @classmethod
+    def _not_empty(cls, value: str) -> str:
+        if not value:
+            raise ValueError("must not be empty")
+        return value
+
+    @field_validator("env")
+    @classmethod
+    def _holds_no_credential(cls, value: str) -> str:
+        if holds_credential(value):
+            raise ValueError(
+                "the URL holds a credential, which would be saved with the run. Take it out, and give it in "
+                "GYMDECK_ENV_TOKEN or the dashboard's credential box"
+            )
+        return value
+
+    @field_validator("env_options")
+    @classmethod
+    def _can_be_stored(cls, value: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return json.loads(json.dumps(value, allow_nan=False))
+        except (TypeError, ValueError, RecursionError):
+            raise ValueError("may hold only text, finite numbers, true, false, lists and tables") from None
+
+    @field_validator("levels")
+    @classmethod
+    def _in_order(cls, value: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        return value and tuple(sorted(set(value)))
+
+    @field_validator("group_size", mode="before")
+    @classmethod
+    def _can_be_compared(cls, value: Any) -> Any:
+        if str(value).strip() in ("0", "1", "1.0"):
+            raise ValueError("the group size must be at least 2, because GRPO compares the episodes of one problem")
+        return value
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        needs_source = self.warm_start in ("borrow", "adapter", "sft", "dpo")
+        mix, unlocks = self.curriculum_mix, self.unlock_steps
+        rules = [
+            (self.demote_at >= self.promote_at, "demote_at must be below promote_at"),
+            (min(mix) < 0 or abs(sum(mix) - 1) > 0.011, "curriculum_mix must be three chances that add up to 1"),
+            (any(a > b for a, b in pairwise((0, *unlocks))), "unlock_steps must not be negative, or fall"),
+            (
+                unlocks and self.curriculum == "schedule" and self.levels and len(unlocks) != len(self.levels) - 1,
+                "unlock_steps must have one step for each level after the first",
+            ),
+            (
+                needs_source and self.warm_start != "borrow" and not self.warm_start_from,
+                f"warm_start is {self.warm_start}, so warm_start_from must name its source",
+            ),
+            (
+                self.warm_start_from and self.warm_start in ("expert", "explore"),
+                "warm_start_from needs warm_start to be borrow, adapter, sft or dpo",
+            ),
+            (
+                self.full_finetune and self.load_in_4bit,
+                "4-bit weights cannot be trained. Turn off full_finetune or load_in_4bit",
+            ),
+            (
+                self.max_new_tokens and self.max_new_tokens >= self.max_context,
+                "max_new_tokens must be below max_context, which also holds the prompt",
+            ),
+            (
+                self.groups % self.processes,
+                f"groups ({self.groups}) must be a multiple of processes ({self.processes}), so that each process "
+                "has whole groups",
+            ),
+            (
+                self.push_to and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.push_to),
+                "push_to must be a Hub repository, written as OWNER/NAME",
+            ),
+        ]
+        if broken := [message for is_broken, message in rules if is_broken]:
+            raise ValueError(". ".join(broken))
+        return self
+
+
+def kind_of_setting(name: str) -> tuple[Any, bool]:
+    """A setting's type without None, and whether it may be None."""
+    kind = RunConfig.model_fields[name].annotation
+    if get_origin(kind) is UnionType:
+        return next(part for part in get_args(kind) if part is not NoneType), True
+    return kind, False
+
+
+def holds_credential(spec: str) -> bool:
+    """Whether a URL has a user name or password, or a parameter that looks like a secret."""
+    if "://" not in spec and re.search(r"\.py(:\w+)?$", spec):
+        return False
+    authority = re.split(r"[/?#]", spec.split("://", 1)[-1])[0]
+    parameters = parse_qsl("&".join(re.split(r"[?#]", spec)[1:]))
+    has_hub_token = re.search(r"\bhf_[A-Za-z0-9]{20}", unquote(spec))
+    return "@" in authority or bool(has_hub_token) or any(_SECRET_NAME.search(name) for name, _ in parameters)
+
+
+def _read_list(value: Any, kind: type) -> list[Any]:
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, list | tuple) else [value]
+    items: list[Any] = []
+    for word in re.findall(r"[^\s,;'\"]+", value.strip("[]()")):
+        span = re.fullmatch(r"([0-9]{1,3})(?:-|\.\.)([0-9]{1,3})", word) if kind is int else None
+        items += range(int(span[1]), int(span[2]) + 1) if span and int(span[1]) <= int(span[2]) else [word]
+    return items
+
+
+def _read_scalar(value: Any, kind: Any) -> Any:
+    if kind in (int, float) and isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    if kind is str and isinstance(value, int) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str):
+        return value
+    if get_origin(kind) is Literal:
+        word = value.lower().replace("-", "_")
+        return {"fp32": "float32", "bfloat16": "bf16", "float16": "fp16"}.get(word, word)
+    if kind is int and re.fullmatch(r"[0-9.]+[eE]\+?[0-9]", value):
+        return float(value)
+    return value.strip()
+
+
+def setting_name(key: object) -> str:
+    """`Learning-Rate`, `--learning-rate` and `learningRate` are all `learning_rate`."""
+    squeezed = re.sub(r"[\s_-]+", "", str(key)).lower()
+    for name in RunConfig.model_fields:
+        if name.replace("_", "") == squeezed:
+            return name
+    raise unknown("setting", re.sub(r"[\s-]+", "_", str(key).strip().lower())[:80], RunConfig.model_fields)
+
+
+def validate(settings: Mapping[str, Any]) -> RunConfig:
+    """A RunConfig of exactly these settings, or BadInput that names each one that is wrong."""
+    try:
+        return RunConfig.model_validate(settings)
+    except ValidationError as invalid:
+        causes = []
+        for error in invalid.errors()[:10]:
+            message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+            name = error["loc"][0] if error["loc"] else None
+            if name and error["type"] != "value_error" and name not in ("env", "env_options"):
+                message += f", not {str(error['input'])[:60]!r}"
+            causes.append(f"{name}: {message}." if name else f"{message}.")
+        raise BadInput("Bad setting. " + " ".join(causes)) from None

@@ -1,0 +1,5 @@
+import sys
+
+from gymdeck.cli import main
+
+sys.exit(main())

@@ -1,0 +1,94 @@
+"""What several commands have in common. Light to import, so that --help is quick."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from envs.errors import BadInput
+
+if TYPE_CHECKING:
+    from envs.core import Environment
+    from training.runs import Run
+
+# Control characters but newline and tab, the marks that reorder text, and halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def safe(text: object) -> str:
+    """Text that cannot drive a terminal: control characters are spelled out."""
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text).replace("\r\n", "\n"))
+
+
+def say(text: object) -> None:
+    """A remark for the person at the terminal, kept off standard output."""
+    print(safe(text), file=sys.stderr, flush=True)
+
+
+def credential() -> str | None:
+    """Never a flag, because anyone on the machine can read a command line."""
+    return os.environ.get("GYMDECK_ENV_TOKEN", "").strip() or None
+
+
+def add_env_flags(parser: argparse.ArgumentParser) -> None:
+    """--env-option. The command adds its own `env` argument."""
+    parser.add_argument(
+        "--env-option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="One of the environment's own options; may be repeated. A server's credential goes in GYMDECK_ENV_TOKEN",
+    )
+
+
+def env_options(args: argparse.Namespace) -> dict[str, Any]:
+    """A value is read as JSON if it is JSON, and as text otherwise."""
+    options = {}
+    for pair in args.env_option:
+        key, equals, value = pair.partition("=")
+        if not equals or not key.strip():
+            raise BadInput(f"Write --env-option as KEY=VALUE, not {pair!r}.")
+        try:
+            options[key.strip()] = json.loads(value)
+        except (ValueError, RecursionError):
+            options[key.strip()] = value
+    return options
+
+
+def open_env(args: argparse.Namespace) -> Environment:
+    """The environment `args.env`, unless using it would disturb a live run. The caller closes it."""
+    from envs import registry
+
+    if registry.kind_of(args.env) == "url":
+        from training.runs import run_using
+
+        if run := run_using(args.env):
+            raise BadInput(
+                f"The run {run.name} is using this server, and another client would disturb its episodes. "
+                f"Wait for it, or stop it: gymdeck stop {run.path}"
+            )
+    return registry.load(args.env, env_options(args), credential(), say)
+
+
+def add_run_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="DIR", help="A run's folder, or its name as `gymdeck runs` lists it")
+
+
+def find_run(given: str) -> Run:
+    """The run in that folder, or of that name among the dashboard's runs."""
+    from training.runs import Run, Runs
+
+    if os.path.exists(os.path.expanduser(given)):
+        run = Run(given)
+    elif Path(given).name == given and Runs().all():
+        run = Runs().get(given)
+    else:
+        raise BadInput(f"There is no run at {given}. `gymdeck runs` lists the runs here.")
+    if run.damage:
+        raise BadInput(run.damage)
+    return run

@@ -1,0 +1,141 @@
+"""Presets, and the way from what a user gave to a whole RunConfig."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from envs import registry
+from envs.errors import BadInput
+from training import hardware
+from training.config import RunConfig, setting_name, validate
+
+PRESETS: Mapping[str, Mapping[str, Any]] = {
+    "quick": {},
+    "gpu": {
+        "model": "Qwen/Qwen2.5-Coder-1.5B-Instruct",
+        "steps": 200,
+        "groups": 8,
+        "learning_rate": 2e-5,
+        "warm_start_steps": 30,
+        "warm_start_learning_rate": 2e-4,
+        "eval_episodes": 256,
+        "save_every": 20,
+        "token_budget": 4096,
+    },
+}
+
+# Seconds for each unit of work, by accelerator: (parameters of the model timed, start-up, a supervised example,
+# an episode played, an episode played and trained on). Only the CPU's row comes from timed runs.
+_COSTS = {
+    "cpu": (135e6, 20.0, 0.5, 0.3, 0.4),
+    "mps": (135e6, 20.0, 0.1, 0.1, 0.2),
+    "cuda": (1.5e9, 60.0, 0.05, 0.1, 0.2),
+}
+
+
+def name_settings(settings: Mapping[Any, Any]) -> dict[str, Any]:
+    """The settings under their proper names. One that is None or blank counts as not given."""
+    named: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = setting_name(key)
+        if value is None or (isinstance(value, str) and not value.strip()):
+            continue
+        if named.setdefault(name, value) != value:
+            raise BadInput(f"The setting {name} is given twice, with different values. Keep one.")
+    return named
+
+
+def _option_names(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower().replace("-", "_"): value for key, value in options.items()}
+
+
+def _absolute_if_there(text: str) -> str:
+    """A run must resume from any folder."""
+    try:
+        path = Path(text).expanduser()
+        return str(path.absolute()) if path.exists() else text
+    except (OSError, ValueError, RuntimeError):
+        return text
+
+
+def _only(given: Mapping[str, Any], *names: str) -> RunConfig:
+    return validate({name: given[name] for name in names if name in given})
+
+
+def make_config(settings: Mapping[Any, Any]) -> RunConfig:
+    """Defaults, then the preset, then a built-in environment's own quick settings, then `settings`."""
+    given = name_settings(settings)
+    first = _only(given, "env", "env_options", "preset", "model")
+    env, kind = registry.normalise(first.env), registry.kind_of(first.env)
+    layers = dict(PRESETS[first.preset])
+    options = first.env_options
+    if kind == "built-in":
+        built_in = registry.built_in(env)
+        if first.preset == "quick":
+            layers |= built_in.quick_settings
+        options = dict(layers.get("env_options", {})) | _option_names(options)
+        registry.parse_options(built_in.options_model, options)
+    if "task" in given and "levels" not in given:
+        layers.pop("levels", None)  # The task may have no problems at the preset's levels.
+    merged = layers | given | {"env": env, "env_options": options}
+    if "processes" in given and "groups" not in given:
+        processes = validate(dict.fromkeys(("processes", "groups"), given["processes"])).processes
+        groups = merged.get("groups", RunConfig.model_fields["groups"].default)
+        merged["groups"] = -(-groups // processes) * processes
+    config = validate(merged)
+    paths = {"model": _absolute_if_there(config.model)}
+    if config.warm_start_from and config.warm_start_from not in registry.BUILT_IN:
+        paths["warm_start_from"] = _absolute_if_there(config.warm_start_from)
+    return config.model_copy(update=paths)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def command_for(config: RunConfig) -> str:
+    """The shortest `gymdeck train` command that gives this config."""
+    named = {"env": config.env, "model": config.model, "preset": config.preset, "task": config.task}
+    implied = make_config(named)
+    words = ["gymdeck", "train"]
+    for name, value in config:
+        if value == getattr(implied, name) and not named.get(name):
+            continue
+        if name == "env_options":
+            for key, option in value.items():
+                words += ["--env-option", f"{key}={json.dumps(option)}"]
+        elif isinstance(value, bool):
+            words.append(flag_of(name if value else f"no_{name}"))
+        else:
+            text = ",".join(map(str, value)) if isinstance(value, tuple) else "auto" if value is None else str(value)
+            words += [f"{flag_of(name)}={text}"] if text.startswith("-") else [flag_of(name), text]
+    return shlex.join(words)
+
+
+def estimate_phases(config: RunConfig) -> dict[str, float]:
+    """Rough seconds for each phase that takes any, before anything has been timed. Contacts nothing."""
+    accelerator = hardware.accelerator()
+    timed_parameters, start_up, example, played, trained = _COSTS[accelerator]
+    scale = (hardware.parameters(config.model) or timed_parameters) / timed_parameters
+    if accelerator == "cpu":
+        scale *= (2 / min(hardware.cores(), 16)) ** 0.7
+    else:
+        scale = max(scale, 0.5) / config.processes
+    evaluation = config.eval_episodes * played * scale
+    warm_start = config.warm_start_steps * config.warm_start_batch * example * scale
+    step = config.groups * config.group_size * trained * scale * (4 if config.engine == "plain" else 1)
+    return {
+        "load": start_up,
+        "base_model": evaluation,
+        "warm_start": warm_start + evaluation if warm_start else 0.0,
+        "grpo": config.steps * step,
+        "evaluate": evaluation,
+    }
+
+
+def estimate_seconds(config: RunConfig) -> float:
+    return sum(estimate_phases(config).values())

@@ -1,0 +1,43 @@
+"""How long a live run has to go."""
+
+from __future__ import annotations
+
+import time
+from statistics import fmean
+from typing import get_args
+
+from training.presets import estimate_phases
+from training.runs.reader import Run
+from training.runs.records import Phase
+
+PHASE_NAMES: dict[Phase | None, str] = {
+    None: "Starting",
+    "check": "Checking the environment",
+    "load": "Loading the model",
+    "baselines": "Scoring the baselines",
+    "base_model": "Scoring the base model",
+    "warm_start": "Warm start",
+    "grpo": "GRPO",
+    "evaluate": "Scoring the trained model",
+    "report": "Writing the report",
+}
+
+
+def remaining_seconds(run: Run) -> float | None:
+    """From this run's own pace where it has shown one, and from the presets' estimate elsewhere. None unless live."""
+    status = run.status
+    if not status.live or run.damage:
+        return None
+    config, phases = run.config, get_args(Phase)
+    left = estimate_phases(config)
+    left["evaluate"] = status.completed.get("base_model", left["evaluate"])
+    if status.phase:
+        spent = time.time() - status.phase_started
+        if status.total and status.done and status.phase != "grpo":
+            left[status.phase] = spent * (status.total - status.done) / status.done
+        else:
+            left[status.phase] = left.get(status.phase, 0.0) - spent
+    if recent := run.steps(-10):
+        left["grpo"] = fmean(row.seconds for row in recent) * (config.steps - recent[-1].step)
+    to_come = phases[phases.index(status.phase) if status.phase else 0 :]
+    return sum(max(0.0, left.get(phase, 0.0)) for phase in to_come if phase not in status.completed)

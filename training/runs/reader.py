@@ -1,0 +1,249 @@
+"""Reading run folders. Keep a Run or a Runs between ticks: each reads only what has changed."""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from envs.errors import BadInput, unknown
+from training.config import RunConfig
+from training.runs import checkpoints, files
+from training.runs.episodes import EpisodeEntry, EpisodeIndex, Outcome
+from training.runs.failures import explain_death
+from training.runs.records import StepRow, WarmStartRow
+from training.runs.status import Status
+
+_LOG_BYTES = 65_536
+
+
+def default_root() -> Path:
+    """Where runs go: GYMDECK_RUNS, or `runs` in the current folder."""
+    return Path(os.environ.get("GYMDECK_RUNS") or "runs").expanduser().absolute()
+
+
+@dataclass(frozen=True)
+class _Header:
+    """config.json, or why it cannot be used."""
+
+    config: RunConfig | None = None
+    damage: str | None = None
+    id: str = ""
+    created: float = 0.0
+
+
+def _read_header(path: Path) -> _Header:
+    stored = files.read_json(path)
+    if not path.exists():
+        return _Header(damage=f"{path.parent.name!r} is not a run folder: it has no {files.CONFIG}.")
+    if not isinstance(stored, dict) or type(stored.get("format")) is not int:
+        return _Header(damage=f"The {files.CONFIG} of {path.parent.name!r} is damaged, or is not a Gymdeck run's.")
+    if stored["format"] > files.FORMAT:
+        return _Header(
+            damage=f"The run {path.parent.name!r} has format {stored['format']}, and this Gymdeck reads format "
+            f"{files.FORMAT}. Upgrade Gymdeck to open it."
+        )
+    try:
+        config = RunConfig.model_validate({key: stored[key] for key in stored if key in RunConfig.model_fields})
+        return _Header(config, None, str(stored.get("id", "")), float(stored.get("created", 0)))
+    except (ValueError, TypeError, OverflowError) as invalid:
+        cause = invalid.errors()[0]["msg"] if isinstance(invalid, ValidationError) else invalid
+        return _Header(damage=f"The {files.CONFIG} of {path.parent.name!r} is damaged: {cause}.")
+
+
+def _read_status(path: Path) -> Status:
+    try:
+        return Status.model_validate_json(path.read_bytes())
+    except (OSError, ValueError):
+        return Status(state="failed", error=f"{files.STATUS} is missing or damaged. Resume the run to rebuild it.")
+
+
+def _read_mapping(path: Path) -> dict[str, Any] | None:
+    data = files.read_json(path)
+    return data if isinstance(data, dict) else None
+
+
+class Run:
+    """A run folder, read as it grows. Thread-safe. Of a damaged folder, only `config` raises."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(os.path.abspath(Path(path).expanduser()))
+        self.name = self.path.name
+        self._lock = threading.Lock()
+        self._header = files.Cached(self.path / files.CONFIG, _read_header)
+        self._status = files.Cached(self.path / files.STATUS, _read_status)
+        self._death: tuple[Status, Status] | None = None
+        self._results = files.Cached(self.path / "metrics" / "results.json", _read_mapping)
+        self._environment = files.Cached(self.path / "environment.json", _read_mapping)
+        self._notices = files.Cached(self.path / files.NOTICES, _read_mapping)
+        self._steps = files.Tail(self.path / files.STEPS, lambda line, _: StepRow.model_validate_json(line))
+        self._warm = files.Tail(self.path / files.WARM_START, lambda line, _: WarmStartRow.model_validate_json(line))
+        self._episodes = EpisodeIndex(self.path / files.EPISODES)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def damage(self) -> str | None:
+        """Why this folder cannot be opened, if it cannot."""
+        return self._header.get().damage
+
+    @property
+    def config(self) -> RunConfig:
+        header = self._header.get()
+        if header.config is None:
+            raise BadInput(header.damage)
+        return header.config
+
+    @property
+    def id(self) -> str:
+        """Tells apart runs that have the same folder name."""
+        return self._header.get().id
+
+    @property
+    def created(self) -> float:
+        return self._header.get().created
+
+    @property
+    def stored_status(self) -> Status:
+        """status.json as it is, though its worker may be dead."""
+        return self._status.get()
+
+    @property
+    def status(self) -> Status:
+        """Where the run really stands: one whose worker is gone has failed, whatever its file says."""
+        stored = self._status.get()
+        if (damage := self.damage) and not (stored.live and stored.has_worker()):
+            return Status(state="failed", error=damage)
+        if not stored.live:
+            return stored
+        stopping = (self.path / files.STOP).exists()
+        if stored.has_worker():
+            return stored.but(state="stopping") if stopping else stored
+        if self._status.get() is not stored:
+            return self.status  # It wrote its last word and left, between our two looks.
+        if stopping:
+            return stored.but(state="stopped")
+        if self._death is None or self._death[0] is not stored:
+            self._death = stored, stored.but(state="failed", error=explain_death(stored, self.path))
+        return self._death[1]
+
+    def steps(self, start: int = 0) -> list[StepRow]:
+        """The GRPO rows from index `start`; negative counts from the end. A resume may drop the last few."""
+        with self._lock:
+            return self._steps.rows()[start:]
+
+    def warm_start(self, start: int = 0) -> list[WarmStartRow]:
+        with self._lock:
+            return self._warm.rows()[start:]
+
+    def episodes(
+        self,
+        phase: str | None = None,
+        step: int | None = None,
+        group: int | None = None,
+        task: str | None = None,
+        outcome: Outcome | None = None,
+    ) -> list[EpisodeEntry]:
+        """The episodes that match every filter given, oldest first."""
+        with self._lock:
+            found = self._episodes.refresh().select(phase, step)
+        if group is not None:
+            found = [entry for entry in found if entry.group == group]
+        if task is not None:
+            found = [entry for entry in found if entry.task == task]
+        if outcome is not None:
+            found = [entry for entry in found if entry.outcome == outcome]
+        return found
+
+    def episode(self, offset: int) -> dict[str, Any] | None:
+        """The whole row at an entry's offset, or None if a resume has dropped it."""
+        return self._episodes.record(offset)
+
+    def episode_phases(self) -> list[str]:
+        with self._lock:
+            return list(self._episodes.refresh().by_phase)
+
+    def episode_tasks(self) -> list[str]:
+        with self._lock:
+            return sorted(self._episodes.refresh().tasks)
+
+    def log(self, offset: int = 0, limit: int = _LOG_BYTES) -> tuple[str, int]:
+        """The log after `offset`, cut to its last `limit` bytes, and the offset to ask for next."""
+        try:
+            with (self.path / files.LOG).open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                start = file.seek(max(offset if offset <= size else 0, size - limit))
+                return file.read(size - start).decode(errors="replace"), size
+        except OSError:
+            return "", 0
+
+    @property
+    def checkpoints(self) -> dict[int, Path]:
+        """The complete ones, by rising step."""
+        return checkpoints.complete(self.path)
+
+    @property
+    def adapter(self) -> Path | None:
+        """The folder of final weights, if they have been saved."""
+        folder = self.path / "adapter"
+        return folder if any(folder.glob("*.safetensors")) else None
+
+    @property
+    def results(self) -> dict[str, Any] | None:
+        return self._results.get()
+
+    @property
+    def environment(self) -> dict[str, Any] | None:
+        return self._environment.get()
+
+    @property
+    def notices(self) -> dict[str, str]:
+        """Messages by code, oldest first."""
+        return {code: str(message) for code, message in (self._notices.get() or {}).items()}
+
+
+class Runs:
+    """The runs in one folder. It hands out the same Run for a name each time, so that what was read is kept."""
+
+    def __init__(self, root: str | Path | None = None) -> None:
+        self.root = Path(root).expanduser().absolute() if root else default_root()
+        self._known: dict[str, Run] = {}
+
+    def _scan(self) -> dict[str, Run]:
+        try:
+            names = [name for name in os.listdir(self.root) if not name.startswith(".")]
+        except OSError:
+            names = []
+        known = self._known
+        self._known = found = {
+            name: known.get(name) or Run(self.root / name)
+            for name in names
+            if any(os.path.exists(f"{self.root}/{name}/{file}") for file in (files.CONFIG, files.STATUS))
+        }
+        return found
+
+    def all(self) -> list[Run]:
+        """Newest first, with damaged ones last."""
+        return sorted(self._scan().values(), key=lambda run: (run.created, run.name), reverse=True)
+
+    def get(self, name: str) -> Run:
+        """Only names in the listing are accepted, so none can lead out of the folder."""
+        run = self._known.get(name)
+        if run is not None and run.path.is_dir():
+            return run
+        found = self._scan()
+        if name not in found:
+            raise unknown("run", name, found)
+        return found[name]
+
+    def live(self) -> Run | None:
+        return next((run for run in self._scan().values() if run.stored_status.live and run.status.live), None)
+
+
+def list_runs(root: str | Path | None = None) -> list[Run]:
+    return Runs(root).all()

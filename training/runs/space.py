@@ -1,0 +1,88 @@
+"""What a Hugging Face Space needs: it is wiped on a restart, sleeps when unvisited, and bills while idle."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from envs.errors import BadInput, GymdeckError
+from training.runs import storage
+from training.runs.reader import list_runs
+
+_FREE_SLEEP_SECONDS = 48 * 3600
+
+
+def space_id() -> str | None:
+    return os.environ.get("SPACE_ID") or None
+
+
+def default_repo() -> str | None:
+    """Named after the Space, so that it can be found again when the disk that recorded the choice is wiped."""
+    return f"{space_id()}-runs" if space_id() else None
+
+
+def storage_warning(root: Path) -> str | None:
+    if not space_id():
+        return None
+    try:
+        if storage.find_storage(root):
+            return None
+    except BadInput as error:
+        return f"GYMDECK_STORAGE is not usable, so a restart would lose every run. {error}"
+    return (
+        "This Space has no lasting storage, so a restart would lose every run. Mount a bucket at /data, set "
+        f"GYMDECK_STORAGE, or keep runs in the private Hub repository {default_repo()}."
+    )
+
+
+def use_hub_storage(root: Path) -> str:
+    """Keeps runs in `default_repo()` from now on, and copies those that exist. Needs HF_TOKEN. Returns the repo."""
+    repo = default_repo()
+    if repo is None:
+        raise BadInput("This is not a Space. To keep runs on the Hub, set GYMDECK_STORAGE=hf://OWNER/NAME.")
+    hub = storage.HubStorage(repo)
+    hub.prepare()
+    storage.choose(root, hub)
+    for run in list_runs(root):
+        if not run.damage and not run.status.live:  # A live run's worker takes up the choice at its next checkpoint.
+            storage.save(run, hub)
+    return repo
+
+
+def sleep_seconds() -> int | None:
+    """How long this Space stays awake with no visitor; None if for ever, or if this is no Space. Asks the Hub."""
+    from huggingface_hub import HfApi
+
+    if not (space := space_id()):
+        return None
+    try:
+        runtime = HfApi(endpoint=os.environ.get("HF_ENDPOINT")).get_space_runtime(space)
+    except Exception:  # A warning is not worth failing for. Free hardware's time is the best guess.
+        return _FREE_SLEEP_SECONDS
+    if runtime.sleep_time is None:
+        return _FREE_SLEEP_SECONDS if runtime.hardware in (None, "cpu-basic") else None
+    return runtime.sleep_time if runtime.sleep_time > 0 else None
+
+
+def sleep_warning(run_seconds: float) -> str | None:
+    limit = sleep_seconds()
+    if limit is None or run_seconds <= limit:
+        return None
+    return (
+        f"This run may take {run_seconds / 3600:.1f} hours, and the Space sleeps after {limit / 3600:.1f} with no "
+        "visitor. Raise the sleep time in the Space's settings, visit it meanwhile, or take fewer steps."
+    )
+
+
+def pause() -> None:
+    from huggingface_hub import HfApi
+
+    if not (space := space_id()):
+        raise GymdeckError("pause_space is set, but this is not a Space.")
+    try:
+        HfApi(endpoint=os.environ.get("HF_ENDPOINT")).pause_space(space)
+    except Exception as error:  # The client raises its HTTP library's errors, and several kinds of its own.
+        raise GymdeckError(
+            f"The Space could not be paused ({type(error).__name__}), and paid hardware is still billed. "
+            "Pause it in its settings, and give HF_TOKEN write access to it."
+        ) from None

@@ -1,0 +1,82 @@
+"""status.json: where a run stands."""
+
+from __future__ import annotations
+
+import socket
+import time
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from training.runs.processes import Identity
+from training.runs.records import Phase
+
+State = Literal["starting", "running", "stopping", "stopped", "failed", "finished"]
+
+HEARTBEAT_SECONDS = 2.0
+SILENT_SECONDS = 60.0
+"""After this long with no heartbeat, a worker that cannot be looked up is taken for dead."""
+
+
+class Worker(BaseModel):
+    """What is needed to find a worker, to end it, and to tell why it died."""
+
+    model_config = ConfigDict(frozen=True)
+
+    host: str
+    process: Identity
+    family: tuple[Identity, ...] = ()
+    """Its launcher and its descendants, as of the last heartbeat."""
+    rendezvous: str | None = None
+    """Where its ranks meet, if there are several."""
+    free_memory: float | None = None
+    """As a share of all memory, at the last heartbeat."""
+    oom_kills: int | None = None
+    """The kernel's count for this control group, at the last heartbeat."""
+
+
+class Status(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    state: State
+    phase: Phase | None = None
+    done: int = 0
+    total: int | None = None
+    """`done` of `total` is the progress within the phase."""
+    step: int = 0
+    """The last GRPO step."""
+    attempt: int = 1
+    error: str | None = None
+    bad_input: bool = False
+    pid: int | None = None
+    heartbeat: float = 0.0
+    started: float = 0.0
+    """When this attempt began."""
+    earlier_seconds: float = 0.0
+    """The time taken by earlier attempts."""
+    phase_started: float = 0.0
+    completed: dict[str, float] = {}
+    """The finished phases, and the seconds that each took."""
+    worker: Worker | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.state in ("starting", "running", "stopping")
+
+    @property
+    def silence(self) -> float:
+        return max(0.0, time.time() - self.heartbeat)
+
+    @property
+    def elapsed_seconds(self) -> float:
+        return self.earlier_seconds + max(0.0, (time.time() if self.live else self.heartbeat) - self.started)
+
+    def has_worker(self) -> bool:
+        """Whether the worker's process exists. One on another machine is known by its heartbeat alone."""
+        if self.worker and self.worker.process.process():
+            return True
+        elsewhere = self.worker is None or self.worker.host != socket.gethostname()
+        return elsewhere and self.silence < SILENT_SECONDS
+
+    def but(self, **changes: object) -> Status:
+        return self.model_copy(update=changes)
