@@ -49,8 +49,16 @@ def name_settings(settings: Mapping[Any, Any]) -> dict[str, Any]:
     return named
 
 
-def _option_names(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower().replace("-", "_"): value for key, value in options.items()}
+def merge_options(*layers: Any) -> dict[str, Any]:
+    """Environment options, key by key, the later layer winning. A key keeps the spelling of its last layer."""
+    merged: dict[str, tuple[str, Any]] = {}
+    for layer in filter(None, layers):
+        merged |= {_plain(pair[0]): pair for pair in validate({"env_options": layer}).env_options.items()}
+    return dict(merged.values())
+
+
+def _plain(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
 
 
 def _absolute_if_there(text: str) -> str:
@@ -77,8 +85,12 @@ def make_config(settings: Mapping[Any, Any]) -> RunConfig:
         built_in = registry.built_in(env)
         if first.preset == "quick":
             layers |= built_in.quick_settings
-        options = dict(layers.get("env_options", {})) | _option_names(options)
+        options = {_plain(key): value for key, value in merge_options(layers.get("env_options"), options).items()}
         registry.parse_options(built_in.options_model, options)
+    elif kind == "url":
+        from envs.remote import RemoteOptions
+
+        registry.parse_options(RemoteOptions, options)  # Now, or a secret given as an option would be stored.
     if "task" in given and "levels" not in given:
         layers.pop("levels", None)  # The task may have no problems at the preset's levels.
     merged = layers | given | {"env": env, "env_options": options}

@@ -158,8 +158,12 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:
-    """A config file's settings under their proper names. A relative path in it is looked for beside it first."""
+    """A config file's settings under their proper names. A relative path in it is looked for beside it first.
+
+    `out` is among them if the file has it, although it is no field of RunConfig.
+    """
     data = read_config_file(path)
+    out = [data.pop(key) for key in list(data) if str(key).strip("- ").lower() == "out"]
     try:
         settings = name_settings(data)
     except BadInput as error:
@@ -171,7 +175,7 @@ def read_settings(path: str | Path) -> dict[str, Any]:
             with suppress(OSError, ValueError):
                 if Path(re.sub(r"(?<=\.py):\w+$", "", beside)).exists():
                     settings[name] = beside
-    return settings
+    return settings | ({"out": str(out[0])} if out and out[0] else {})
 
 
 def _row(data: Any) -> dict[str, Any]:

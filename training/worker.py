@@ -190,14 +190,14 @@ class _Supervisor:
         writer.end(state, error, bad_input)
 
 
-def work(path: str | Path, job: Job = _pipeline, at_exit: Callable[[], None] = lambda: None) -> NoReturn:
+def work(path: str | Path, job: Job | None = None, at_exit: Callable[[], None] = lambda: None) -> NoReturn:
     """Becomes the worker of the run in `path`, and ends the process when the run ends."""
     faulthandler.enable()
     for name, value in hardware.thread_settings(int(os.environ.get("LOCAL_WORLD_SIZE") or 1)).items():
         os.environ.setdefault(name, value)
     if world_size() > 1 and hardware.accelerator() != "cuda":
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
-    _Supervisor(Path(path).absolute(), at_exit).run(job)
+    _Supervisor(Path(path).absolute(), at_exit).run(job or _pipeline)
 
 
 if __name__ == "__main__":

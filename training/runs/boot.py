@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
 
@@ -27,8 +28,9 @@ def _restore(root: Path) -> list[str]:
 
 def _autostart(root: Path, path: str) -> str:
     settings = read_settings(path)
+    settings.pop("out", None)  # Only runs in the runs folder are restored, and so known to have finished.
     # Keyed by what the file says, not by the resolved config: an upgrade that moves a default must not repeat a run.
-    run_id = f"{key_of(files.to_json(dict(sorted(settings.items())))):016x}"[-8:]
+    run_id = f"{key_of(json.dumps(settings, sort_keys=True, default=str)):016x}"[-8:]
     run, credential = Run(root / f"autostart-{run_id}"), os.environ.get(CREDENTIAL)
     if not (run.path / files.CONFIG).exists():
         control.start(make_config(settings), root, run.path, credential, run_id=run_id)

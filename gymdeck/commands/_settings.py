@@ -1,0 +1,32 @@
+"""RunConfig's fields as flags. Their values stay text here: RunConfig reads them, as it does a file's."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+from typing import Any, Literal, get_args, get_origin
+
+from training.config import RunConfig, kind_of_setting
+from training.presets import flag_of
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    group = parser.add_argument_group("settings")
+    for name in names:
+        kind, _ = kind_of_setting(name)
+        how: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+        if kind is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(kind) is Literal:
+            how = {"metavar": "|".join(get_args(kind))}
+        elif get_origin(kind) is tuple:
+            how = {"metavar": "A,B", "nargs": "+", "action": "extend"}
+        elif get_origin(kind) is dict:
+            how = {"metavar": "JSON"}
+        description = str(RunConfig.model_fields[name].description).replace("%", "%%")
+        group.add_argument(flag_of(name), default=None, help=description, **how)
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name, value in vars(args).items() if name in RunConfig.model_fields and value is not None}
+    return {name: ",".join(value) if isinstance(value, list) else value for name, value in given.items()}

@@ -1,0 +1,39 @@
+"""Continue a stopped or failed run from its last complete checkpoint."""
+
+from __future__ import annotations
+
+import argparse
+
+from gymdeck.commands._shared import add_run_argument, credential, find_run, say
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    from gymdeck.commands._settings import add_setting_flags
+    from training.runs.control import CHANGEABLE_ON_RESUME
+
+    add_run_argument(parser)
+    parser.add_argument("--env-changed", action="store_true", help="Go on although the environment's file was edited")
+    add_setting_flags(parser, CHANGEABLE_ON_RESUME)
+
+
+def run(args: argparse.Namespace) -> int:
+    from envs.errors import BadInput
+    from gymdeck.commands._follow import be_rank, follow
+    from gymdeck.commands._settings import given_settings
+    from training.runs import Run, resume
+    from training.worker import world_size
+
+    found, ranks = find_run(args.run), world_size()
+    if found.status.state == "finished":
+        say(f"{found.name} has already finished, so there is nothing to resume.")
+        return 0
+    if ranks not in (1, found.config.processes):
+        raise BadInput(f"This run has {found.config.processes} process(es), but the launcher started {ranks}.")
+
+    def begin() -> Run:
+        changes = given_settings(args)
+        return resume(found, credential(), changes=changes, env_changed=args.env_changed, in_this_process=ranks > 1)
+
+    if ranks > 1:
+        be_rank(begin, found.path)
+    return follow(begin)

@@ -1,0 +1,28 @@
+"""Open the dashboard."""
+
+from __future__ import annotations
+
+import argparse
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65_535:
+        raise argparse.ArgumentTypeError(f"must be a number from 0 to 65535, not {text!r}")
+    return int(text)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", help="The address to listen on. Default: this machine only")
+    parser.add_argument("--port", type=_port, help="Default: 7860")
+    parser.add_argument("--runs", metavar="DIR", help="The runs folder. Default: GYMDECK_RUNS, or ./runs")
+    parser.add_argument(
+        "--env", nargs="+", action="extend", default=[], metavar="file.py:Class", help="Your environments, to offer too"
+    )
+    parser.add_argument("--open", action="store_true", help="Open it in a browser")
+
+
+def run(args: argparse.Namespace) -> int:
+    from gymdeck.dashboard import launch
+
+    launch(host=args.host, port=args.port, runs=args.runs, envs=tuple(args.env), open_browser=args.open)
+    return 0

@@ -1,0 +1,232 @@
+"""What is going wrong in a run, in plain words. The dashboard, the terminal and the report all say the same.
+
+A step is often just two groups, so each rule looks at a window of steps, and needs a margin that noise does not reach.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+
+from training.config import RunConfig
+from training.runs import Run
+from training.runs.records import StepRow
+
+LOSS_NOTE = (
+    "GRPO's loss stays near 0 when all is well: advantages are centred within each group, so they cancel. "
+    "Judge a run by its reward and fix rate."
+)
+
+_WINDOW = 10
+_SHORT_WINDOW = 5
+_TREND_STEPS = 20
+_NO_HEARTBEAT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    code: str
+    message: str
+    evidence: str
+    setting: str
+    """What to change, as a sentence."""
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.evidence} {self.setting}"
+
+
+def _recent(rows: Sequence[StepRow], field: str, steps: int) -> list[float]:
+    """The field over the last `steps` steps, or nothing unless each of them measured it."""
+    values = [value for row in rows[-steps:] if (value := getattr(row, field)) is not None]
+    return values if len(values) == steps else []
+
+
+def _window(config: RunConfig) -> int:
+    """At least 20 groups, since one problem decides a whole group."""
+    return max(_SHORT_WINDOW, math.ceil(2 * _WINDOW / config.groups))
+
+
+def _all_failing(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    steps = _window(config)
+    fix_rates = _recent(rows, "fix_rate", steps)
+    if not fix_rates or max(fix_rates) > 0:
+        return None
+    flat = _recent(rows, "flat_groups", steps)
+    # Where partial rewards are climbing, the model is learning, though it has yet to succeed.
+    if not (flat and fmean(flat) >= 0.9) and _rise(rows, "reward")[1] > 3:
+        return None
+    return Diagnosis(
+        "all_failing",
+        "Every episode fails, so GRPO has no success to learn from.",
+        f"No episode was fixed in the last {steps} steps.",
+        "Raise warm_start_steps, choose easier levels, or use a larger model.",
+    )
+
+
+def _all_succeeding(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    steps = _window(config)
+    fix_rates, flat = _recent(rows, "fix_rate", steps), _recent(rows, "flat_groups", steps)
+    # Successes that differ in reward still teach, for example to be quicker.
+    if not fix_rates or fmean(fix_rates) < 0.99 or (flat and fmean(flat) < 0.9):
+        return None
+    return Diagnosis(
+        "all_succeeding",
+        "Every episode succeeds, so there is little left to learn here.",
+        f"{fmean(fix_rates):.0%} of episodes were fixed in the last {steps} steps.",
+        "Choose harder levels, or take fewer steps.",
+    )
+
+
+def _flat_rewards(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    """For what the two rules above cannot see, as where the environment does not say what is fixed."""
+    steps = _window(config)
+    flat = _recent(rows, "flat_groups", steps)
+    if not flat or min(flat) < 1 or any(rule(rows, config) for rule in (_all_failing, _all_succeeding, _collapsed)):
+        return None
+    return Diagnosis(
+        "flat_rewards",
+        "The episodes of each group all earn the same reward, so GRPO has nothing to compare.",
+        f"Every group was flat in the last {steps} steps.",
+        "Raise temperature or group_size, and run `gymdeck check` to see that the reward depends on the action.",
+    )
+
+
+def _cut_off(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    shares = _recent(rows, "cut_off_replies", _SHORT_WINDOW)
+    if not shares or fmean(shares) < 0.25:
+        return None
+    now = f" above {config.max_new_tokens}" if config.max_new_tokens else ""
+    return Diagnosis(
+        "cut_off",
+        "Replies are cut off before they end.",
+        f"{fmean(shares):.0%} of replies hit the token limit in the last {_SHORT_WINDOW} steps.",
+        f"Raise max_new_tokens{now}" + (", or turn thinking off." if config.thinking else "."),
+    )
+
+
+def _invalid(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    shares = _recent(rows, "invalid_replies", _SHORT_WINDOW)
+    cut_off = fmean(_recent(rows, "cut_off_replies", _SHORT_WINDOW) or [0]) if _cut_off(rows, config) else 0
+    if not shares or fmean(shares) - cut_off < 0.35:  # A cut-off reply rarely parses, and has its own remedy.
+        return None
+    return Diagnosis(
+        "invalid_actions",
+        "Many actions do not parse, or are refused.",
+        f"{fmean(shares):.0%} of replies were invalid in the last {_SHORT_WINDOW} steps.",
+        "Raise warm_start_steps or lower temperature" + ("." if config.grammar else ", or turn grammar on."),
+    )
+
+
+def _collapsed(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    steps = _window(config)
+    replies, fix_rates = _recent(rows, "unique_replies", steps), _recent(rows, "fix_rate", steps)
+    if not replies or max(replies) > 1 or (fix_rates and fmean(fix_rates) >= 0.9):
+        return None
+    return Diagnosis(
+        "collapsed",
+        "The policy has collapsed to one reply.",
+        f"In each of the last {steps} steps, every reply was the same.",
+        "Lower learning_rate, raise temperature, or set beta to about 0.02.",
+    )
+
+
+def _rise(rows: Sequence[StepRow], field: str) -> tuple[float, float]:
+    """The change from the first steps at the current level to the last ones, and that in standard errors."""
+    level = rows[-1].level
+    since = next((at + 1 for at in range(len(rows) - 1, -1, -1) if rows[at].level != level), 0)
+    steps = min((len(rows) - since) // 2, 2 * _TREND_STEPS)
+    first, last = _recent(rows[since : since + steps], field, steps), _recent(rows, field, steps)
+    if steps < _SHORT_WINDOW or not first or not last:
+        return 0.0, 0.0
+    change = fmean(last) - fmean(first)
+    return change, change / max(1e-9, math.sqrt((variance(first) + variance(last)) / steps))
+
+
+def _reward_without_fixes(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    fix_rates = _recent(rows, "fix_rate", _TREND_STEPS)
+    # Near the ceiling the fix rate has no room to rise, and reward rightly does as episodes get shorter.
+    if len(rows) < 2 * _TREND_STEPS or not fix_rates or fmean(fix_rates) > 0.7:
+        return None
+    (reward, sureness), (fixes, _) = _rise(rows, "reward"), _rise(rows, "fix_rate")
+    if sureness < 4 or fixes > 0.02:
+        return None
+    return Diagnosis(
+        "reward_without_fixes",
+        "Reward rises while the fix rate does not, so the agent may be earning it some other way.",
+        f"Reward rose by {reward:.2f}, and the fix rate moved by {fixes * 100:+.0f} points.",
+        "See which reward part grew and read the best episodes; then lower that part in env_options or in the "
+        "environment, or raise beta.",
+    )
+
+
+def _not_finite(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    recent = rows[-_WINDOW:]
+    skipped = sum(row.skipped for row in recent)
+    # fp16's loss scaling finds its scale by overflowing now and then.
+    if skipped < (3 if config.precision == "fp16" else 1):
+        return None
+    return Diagnosis(
+        "not_finite",
+        "Gradients are not finite.",
+        f"{skipped} of the last {len(recent)} updates were skipped.",
+        "Lower learning_rate" + ("." if config.precision == "float32" else ", or set precision to float32."),
+    )
+
+
+def _slow_server(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    waits, seconds = _recent(rows, "env_seconds", 3), _recent(rows, "seconds", 3)
+    if not waits or min(waits) < 5 or sum(waits) < 0.6 * sum(seconds):
+        return None
+    return Diagnosis(
+        "slow_server",
+        "The environment is slow, and training mostly waits for it.",
+        f"It took {fmean(waits):.0f} of the {fmean(seconds):.0f} seconds of each of the last 3 steps.",
+        "Let the server keep more sessions at once, run it nearer, or lower max_turns.",
+    )
+
+
+def _dropped_episodes(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    recent = rows[-_SHORT_WINDOW:]
+    lost = sum(row.unscored or 0 for row in recent)
+    played = sum(row.episodes or config.groups * config.group_size for row in recent)
+    if lost < max(3, 0.05 * played):
+        return None
+    return Diagnosis(
+        "dropped_episodes",
+        "The server is dropping episodes. They are left out, not scored as zero.",
+        f"{lost} episodes were lost in the last {len(recent)} steps.",
+        "Look at the server's log and its connection, or lower groups so that fewer sessions are open.",
+    )
+
+
+_RULES: tuple[Callable[[Sequence[StepRow], RunConfig], Diagnosis | None], ...] = (
+    _not_finite,
+    _cut_off,
+    _invalid,
+    _collapsed,
+    _all_failing,
+    _all_succeeding,
+    _flat_rewards,
+    _reward_without_fixes,
+    _dropped_episodes,
+    _slow_server,
+)
+
+
+def diagnose(run: Run) -> list[Diagnosis]:
+    """What is wrong now, or was when the run ended; causes before their effects. Empty for a healthy run."""
+    if run.damage:
+        return []
+    found, status, rows = [], run.status, run.steps()
+    if status.live and status.silence > _NO_HEARTBEAT_SECONDS:
+        found.append(
+            Diagnosis(
+                "no_heartbeat",
+                "The worker gives no sign of life: it is frozen, or the machine is short of memory.",
+                f"Its last heartbeat was {status.silence:.0f} seconds ago.",
+                "Stop the run, and resume it with a lower token_budget.",
+            )
+        )
+    return found + [diagnosis for rule in _RULES if rows and (diagnosis := rule(rows, run.config))]
