@@ -1,0 +1,31 @@
+"""A run's metrics/ folder: results.json, results.md and the charts. Never imports torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from training.report import markdown, results
+from training.report.scores import summary
+from training.runs import Run, RunWriter, files
+
+__all__ = ["summary", "write", "write_to"]
+
+
+def write(writer: RunWriter, final: bool = False) -> None:
+    """Reports on whatever the run folder holds so far. `final` adds the charts, which take a second or two."""
+    if writer.writes:
+        write_to(writer.run, writer.path / "metrics", charts=final)
+
+
+def write_to(run: Run, folder: Path, charts: bool) -> None:
+    agents = results.evaluations(run)
+    found = results.build(run, agents)
+    files.write_json(folder / "results.json", found)
+    with files.replacing(folder / "results.md") as file:
+        file.write(markdown.render(found).encode())
+    if charts:
+        from training.report import plots
+
+        for name, image in plots.draw(run, agents, found).items():
+            with files.replacing(folder / "plots" / name) as file:
+                file.write(image)

@@ -1,0 +1,70 @@
+"""What of a run may be shown to others. A server's URL is often an open tunnel, and paths name their owner."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import urlsplit
+
+from envs import registry
+from envs.errors import BadInput
+from training.config import RunConfig
+
+SERVER = "SERVER_URL"
+_HIDDEN = "[hidden]"
+_URL = re.compile(r"\b(?:https?|wss?)://[^\s\"'<>]*[^\s\"'<>.,;:)]", re.IGNORECASE)
+
+
+def server_of(config: RunConfig) -> str | None:
+    with suppress(BadInput):  # A plugin that has since been removed.
+        if registry.kind_of(config.env) == "url":
+            return config.env
+    return None
+
+
+def hide_server(text: str, server: str | None) -> str:
+    """`text` without the address, host or Space name of `server`. Other URLs stay."""
+    if not server:
+        return text
+    names = {server.strip().rstrip("/")}
+    with suppress(ValueError):
+        parts = urlsplit(server.strip() if "://" in server else f"//{server.strip()}")
+        space = re.match(r"/spaces/([^/]+/[^/]+)", parts.path) if parts.hostname else None
+        if space or re.fullmatch(r"[\w-]+/[\w.-]+", server.strip()):
+            repo = space[1] if space else server.strip()
+            names |= {repo, re.sub(r"[/_.]", "-", repo) + ".hf.space"}
+        else:
+            names |= {parts.netloc, parts.hostname or ""}
+    either = "|".join(map(re.escape, sorted(filter(None, names), key=len, reverse=True)))
+    return re.sub(rf"(?:\b[a-z]{{2,5}}://)?(?<!\w)(?:{either})(?!\w)", _HIDDEN, text, flags=re.IGNORECASE)
+
+
+def hide_address(text: str, server: str | None) -> str:
+    """`text` without any URL, nor the bare host or Space name of `server`."""
+    return hide_server(_URL.sub(_HIDDEN, text), server)
+
+
+def without_folder(text: str) -> str:
+    return PurePath(text).name if os.path.isabs(text) else text
+
+
+def each_text(data: Any, change: Any) -> Any:
+    """JSON `data` with `change` applied to every text in it."""
+    if isinstance(data, dict):
+        return {change(key): each_text(value, change) for key, value in data.items()}
+    if isinstance(data, list):
+        return [each_text(value, change) for value in data]
+    return change(data) if isinstance(data, str) else data
+
+
+def public_config(config: RunConfig) -> dict[str, Any]:
+    """The settings with a placeholder for the server, and files by their names alone."""
+    server, settings = server_of(config), config.model_dump(mode="json")
+    settings["env"] = SERVER if server else without_folder(config.env)
+    settings["env_options"] = each_text(settings["env_options"], lambda text: hide_address(text, server))
+    settings["model"] = without_folder(config.model)
+    settings["warm_start_from"] = config.warm_start_from and without_folder(config.warm_start_from)
+    return settings

@@ -1,0 +1,96 @@
+"""From evaluation episodes, as `Episode.record()` gives them, to each agent's table and the comparisons."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from training.report.statistics import paired
+
+Record = Mapping[str, Any]
+
+BASE, WARM, TRAINED = "base_model", "warm_start_model", "trained_model"
+MODELS = {BASE: "base model", WARM: "after warm start", TRAINED: "trained model"}
+BASELINE = "baseline:"
+NOT_MEASURES = frozenset({"total_reward", "fix_rate", "episodes", "unscored", "levels"})
+
+# A measure is only a name, and "better" needs a direction. The others are averaged, but not judged.
+_MORE_IS_BETTER = re.compile(r"(?<![a-z])(found|fixed|diagnosed|passed|solved|coverage)(?![a-z])")
+
+
+def value_of(record: Record, metric: str) -> float | None:
+    if record["reward"] is None:
+        return None
+    own = {"total_reward": record["reward"], "fix_rate": record["fixed"]}
+    value = own[metric] if metric in own else record["measures"].get(metric)
+    return None if value is None else float(value)
+
+
+def values_of(records: Sequence[Record], metric: str) -> list[float]:
+    return [value for record in records if (value := value_of(record, metric)) is not None]
+
+
+def _measures(records: Sequence[Record]) -> list[str]:
+    return sorted({name for record in records for name in record["measures"]} - NOT_MEASURES)
+
+
+def _averages(records: Sequence[Record]) -> dict[str, Any]:
+    means = {}
+    for metric in ("total_reward", "fix_rate", *_measures(records)):
+        values = values_of(records, metric)
+        means[metric] = fmean(values) if values else None
+    unscored = sum(record["reward"] is None for record in records)
+    return means | {"episodes": len(records) - unscored} | ({"unscored": unscored} if unscored else {})
+
+
+def _by(records: Sequence[Record], field: str) -> dict[str, list[Record]]:
+    found: dict[str, list[Record]] = {}
+    for record in sorted(records, key=lambda record: record["problem"][field]):
+        found.setdefault(str(record["problem"][field]), []).append(record)
+    return found
+
+
+def summary(records: Sequence[Record]) -> dict[str, Any]:
+    """One agent's averages for `all` and for each task, each also by level. Unscored episodes count in none."""
+    tasks = {"all (task)" if task == "all" else task: rows for task, rows in _by(records, "task").items()}
+    return {
+        task: _averages(rows) | {"levels": {level: _averages(at) for level, at in _by(rows, "level").items()}}
+        for task, rows in ({"all": records} | tasks).items()
+    }
+
+
+def _story(record: Record) -> tuple[Any, ...]:
+    turns = ((turn["reply"], turn["observation"]) for turn in record["turns"])
+    return record["problem"]["task"], record["start"], record["reward"], *turns
+
+
+def _compare(before: Sequence[Record], after: Sequence[Record], greedy: bool) -> Iterator[dict[str, Any]]:
+    by_group = {record["group"]: record for record in before}
+    both = [(by_group[record["group"]], record) for record in after if record["group"] in by_group]
+    for metric in ("total_reward", "fix_rate", *filter(_MORE_IS_BETTER.search, _measures(after))):
+        pairs = [pair for pair in both if all(value_of(record, metric) is not None for record in pair)]
+        if pairs:
+            # A greedy model plays one problem the same way each time, so playing it again is no more evidence.
+            independent = len({(_story(first), _story(second)) for first, second in pairs}) if greedy else None
+            scores = [values_of(side, metric) for side in zip(*pairs, strict=True)]
+            yield {"metric": metric} | asdict(paired(scores[0], scores[1], independent))
+
+
+def comparisons(agents: Mapping[str, Sequence[Record]], greedy: bool) -> list[dict[str, Any]]:
+    """`agents` holds each evaluation phase's rows. A baseline is named in the result without its prefix."""
+    wanted = [(BASE, WARM), (WARM, TRAINED), (BASE, TRAINED)]
+    wanted += [(phase, TRAINED) for phase in agents if phase.startswith(BASELINE)]
+    return [
+        {"before": before.removeprefix(BASELINE), "after": after} | row
+        for before, after in wanted
+        if before in agents and after in agents
+        for row in _compare(agents[before], agents[after], greedy)
+    ]
+
+
+def agents_in(results: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each scored agent's table by its key, baselines first."""
+    return {**results.get("baseline_agents", {}), **{key: results[key] for key in MODELS if results.get(key)}}
