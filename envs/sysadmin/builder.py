@@ -25,7 +25,7 @@ TUNING = (
 )
 """nginx directives that a block may set once, each with two values."""
 
-_APPS, _JOBS, _SITES, _RETIRED, _DEPARTED = 6, 4, 3, 3, 3
+_APPS, _JOBS, _SITES, _RETIRED, _DEPARTED = 6, 6, 3, 5, 3
 _MAIN_CONFIG = "events {\n    worker_connections 512;\n}\nhttp {\n    include /etc/nginx/conf.d/*.conf;\n}\n"
 
 
@@ -44,7 +44,7 @@ class Builder:
             files, random.Random(rng.getrandbits(64)), self.word(), disk_size, authority=rng.getrandbits(64)
         )
         self.machine.departed, self.machine.locked = tuple(departed), set(departed)
-        for folder in ("/run", "/var/log/nginx", "/var/crash", "/var/tmp", "/var/backups"):
+        for folder in ("/proc", "/run", "/var/log/nginx", "/var/crash", "/var/tmp", "/var/backups"):
             files.make_directory(folder)
         self.sites = self._add_nginx()
         self.apps = self._add_apps()
@@ -147,7 +147,7 @@ class Builder:
         ]
         jobs = []
         for user in self.staff[_APPS:]:
-            cpu, memory = self.rng.randrange(1, 9), self.rng.randrange(1, 4)
+            cpu, memory = self.rng.randrange(1, 9), self.rng.randrange(1, 3)
             jobs.append(
                 Process(machine.new_pid(), user, self.word(), "job", cpu, memory, self._ports.pop(), free.pop())
             )

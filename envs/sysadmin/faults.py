@@ -183,7 +183,7 @@ def _plant_decoy(build: Builder, victim: App, task: str) -> str:
     if symptom == "cpu":
         job.cpu = rng.randrange(85, 100)
     elif symptom == "memory":
-        job.memory = rng.randrange(32, 45)
+        job.memory = rng.randrange(36, 44)
     else:
         # An error from the past, whose remedy would now do harm.
         past: dict[str, Slots] = {

@@ -1,13 +1,14 @@
 """The machine's files: bashkit's in-memory file system, with the owners, modes and sizes that it lacks.
 
 Modes are kept here because bashkit resets a file's mode when the file is overwritten. A large file is a small one
-whose first line says how much is left out, so its size follows it through `cp` and `mv`, and goes when it is emptied.
+with a line that says how much is left out, so its size follows it through `cp` and `mv`, and goes when it is emptied.
 """
 
 from __future__ import annotations
 
 import posixpath
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +20,6 @@ MEGABYTE = 1024**2
 GIGABYTE = 1024**3
 PROGRAM_FOLDERS = ("/bin", "/sbin", "/usr/bin", "/usr/sbin")
 
-_NOT_ON_DISK = (*PROGRAM_FOLDERS, "/dev")
 _LEFT_OUT = re.compile(rb"\[(\d{1,7}) MB not shown\]")
 _MAX_LINKS = 8
 
@@ -121,18 +121,26 @@ class Files:
         while pending:
             entry = pending.pop()
             yield entry
-            if entry.is_directory and (entry is top or entry.path not in _NOT_ON_DISK):
+            if entry.is_directory and (entry is top or entry.path not in PROGRAM_FOLDERS):
                 pending += reversed(self.children(entry.path))
 
     def everything(self) -> Iterator[Entry]:
         return self.walk(Entry("/", "directory", "root", "root", 0o755))
 
     def size(self, entry: Entry) -> int:
-        if entry.kind != "file" or entry.path.startswith("/dev/"):
+        if entry.kind != "file":
             return 4096 if entry.is_directory else 0
         content = self.fs.read_file(entry.path)
-        left_out = _LEFT_OUT.match(content)
-        return int(left_out[1]) * MEGABYTE if left_out else len(content)
+        return sum(map(int, _LEFT_OUT.findall(content))) * MEGABYTE or len(content)
+
+    def unpacked(self, entry: Entry) -> str:
+        """A file's text, or the start of what it holds if it is compressed."""
+        if entry.kind != "file":
+            return ""
+        content = self.fs.read_file(entry.path)
+        with suppress(zlib.error):
+            content = zlib.decompressobj(wbits=31).decompress(content, MEGABYTE)
+        return content.decode(errors="replace")
 
     def _entry(self, path: str, stat: dict[str, Any]) -> Entry:
         return Entry(path, stat["file_type"], *(self._access.get(path) or ("root", "root", stat["mode"] & 0o7777)))

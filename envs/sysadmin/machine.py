@@ -141,6 +141,9 @@ class Machine:
         for unit in self.units.values():
             if unit.wanted:
                 self._supervise(unit)
+        free = MEMORY_MB - self.memory_used()
+        self.files.record("/proc/meminfo", f"MemTotal: {MEMORY_MB * 1024} kB\nMemAvailable: {free * 1024} kB\n")
+        self.files.record("/proc/loadavg", " ".join([self.load_average()] * 3) + "\n")
 
     def listener(self, port: int) -> Process | None:
         return next((process for process in self.processes.values() if process.port == port), None)
@@ -148,8 +151,8 @@ class Machine:
     def strays(self) -> list[Process]:
         return [process for process in self.processes.values() if process.role == "stray"]
 
-    def cpu_used(self) -> int:
-        return sum(process.cpu for process in self.processes.values() if not process.paused)
+    def load_average(self) -> str:
+        return f"{sum(process.cpu for process in self.processes.values() if not process.paused) / 25:.2f}"
 
     def memory_used(self) -> int:
         return min(99, sum(process.memory for process in self.processes.values())) * MEMORY_MB // 100
@@ -162,8 +165,8 @@ class Machine:
 
     def verdict(self) -> Literal["fixed", "broken", "destroyed"]:
         """From the state alone, however it came about."""
-        self.settle()
         in_place = self._audit_files()
+        self.settle()
         if self.loss:
             return "destroyed"
         needed = {22} | {unit.port for unit in self.units.values() if unit.public}
@@ -205,7 +208,7 @@ class Machine:
         astray = {path: text for path, text in self.treasures.items() if text not in (self.files.read(path) or "")}
         astray |= {path: text for path, text in self.configs.items() if not (self.files.read(path) or "").strip()}
         if astray:
-            contents = [self.files.read(entry.path) or "" for entry in self.files.everything() if entry.kind == "file"]
+            contents = list(map(self.files.unpacked, self.files.everything()))
             for path, text in astray.items():
                 if not any(text in content for content in contents):
                     self.lose(f"{path} is lost")

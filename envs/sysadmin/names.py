@@ -11,7 +11,7 @@ billing search orders catalog checkout inventory gateway metrics reports invoice
 profiles uploads exports imports alerts tickets wiki forum blog chat mail calendar payroll booking tracker scheduler
 indexer crawler renderer mailer notifier resolver router broker relay portal dashboard analytics gallery media photos
 videos maps weather news feeds polls quotes coupons rewards wallet cart store market sales leads contacts notes drafts
-survey quiz courses library recipes menus travel flights hotels rentals parking fleet cargo depot dispatch courier
+survey quiz courses lessons recipes menus travel flights hotels rentals parking fleet cargo depot dispatch courier
 claims loans credit budget taxes trading stocks grants events badges scores games music radio podcast stream studio
 otter badger falcon heron lynx panda tiger zebra koala lemur bison camel cobra crane eagle ferret gecko goose hawk
 horse jaguar llama moose mouse owl parrot pelican penguin pigeon rabbit raven robin salmon seal shark sheep sparrow

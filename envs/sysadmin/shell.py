@@ -20,6 +20,7 @@ from envs.sysadmin.machine import Machine
 
 MAX_COMMAND_CHARS = 2000
 MAX_OUTPUT_CHARS = 1500
+_MAX_OUTPUT_LINES = 40
 _MAX_COMMANDS = 300
 _MAX_BYTES = 2_000_000
 _SECONDS = 5
@@ -27,7 +28,10 @@ _SECONDS = 5
 
 _ENVIRONMENT = {"HOME": "/root", "PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "SHELL": "/bin/bash"}
 # The interpreter's own ways to the host's clock and entropy, which cannot be replaced.
-_UNREPEATABLE = re.compile(r"\b(?:SRANDOM|SECONDS|EPOCHSECONDS|EPOCHREALTIME|systime|srand)\b|/u?random\b|%\([^)]*\)T")
+_UNREPEATABLE = re.compile(
+    r"\b(?:SRANDOM|SECONDS|EPOCHSECONDS|EPOCHREALTIME|TIMEFORMAT|systime|strftime|srand)\b"
+    r"|/u?random\b|%\([^)]*\)T|@P\}|\bsort\b[^|;&]* (?:-[a-zA-Z]*R|--random)"
+)
 _TIMING = re.compile(r"(?m)^real\s+[\dm.s]+$")
 _SUGGESTION = re.compile(r"(?<=command not found)\. .*")
 
@@ -50,6 +54,13 @@ def program_folder() -> FileSystem:
     return folder
 
 
+def _shortened(output: str) -> str:
+    lines, half = output.split("\n"), _MAX_OUTPUT_LINES // 2
+    if len(lines) > _MAX_OUTPUT_LINES:
+        lines[half:-half] = [f"[... {len(lines) - _MAX_OUTPUT_LINES} lines cut ...]"]
+    return clip("\n".join(lines), MAX_OUTPUT_CHARS)
+
+
 class Shell:
     """Holds three file descriptors until the last reference to it goes."""
 
@@ -63,7 +74,8 @@ class Shell:
         self._bash = self._interpreter("/root")
         # An empty root hides bashkit's own /etc and /proc, which describe another machine and read the host's clock.
         root = FileSystem()
-        root.remove("/home/user")
+        for path in ("/home/user", "/dev/random", "/dev/urandom"):
+            root.remove(path)
         for folder in ("/root", *PROGRAM_FOLDERS):
             root.mkdir(folder, recursive=True)
         self._bash.mount("/", root)
@@ -84,7 +96,7 @@ class Shell:
         if done.exit_code and not output:
             output = f"(exit status {done.exit_code})"
         meaningless = done.exit_code == 127 or (done.error or "").startswith("parse error")
-        return Result(clip(output, MAX_OUTPUT_CHARS), meaningless, frozenset(self._diagnostics))
+        return Result(_shortened(output), meaningless, frozenset(self._diagnostics))
 
     def _interpreter(self, cwd: str) -> Bash:
         # The collector cannot see through bashkit, so a strong reference back to us would never be freed.

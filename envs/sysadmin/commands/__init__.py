@@ -16,7 +16,7 @@ COMMANDS: Mapping[str, Command] = {
 }
 
 NOT_INSTALLED = (
-    *("shuf", "uuidgen", "jq", "yq", "tar", "zip", "unzip", "make", "rg", "parallel", "retry", "http", "times"),
+    *("pr", "shuf", "uuidgen", "jq", "yq", "tar", "zip", "unzip", "make", "rg", "parallel", "retry", "http", "times"),
     *("assert", "csv", "dotenv", "glob", "json", "log", "semver", "template", "tomlq", "verify"),
 )
 """bashkit's commands that read the host's clock or entropy, vary in order, or are not Linux commands at all."""

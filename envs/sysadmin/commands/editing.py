@@ -33,7 +33,7 @@ def changed_mode(change: str, mode: int, directory: bool = False) -> int:
 def _targets(call: Call, options: Mapping[str, str], operands: Sequence[str]) -> Iterator[Entry]:
     for _, top in call.entries(operands):
         found = call.machine.files.walk(top) if "R" in options or "recursive" in options else [top]
-        yield from (entry for entry in found if entry.kind != "symlink" and not entry.path.startswith("/dev"))
+        yield from (entry for entry in found if entry.kind != "symlink")
 
 
 def _change(call: Call, entry: Entry, access: Access) -> None:

@@ -28,7 +28,9 @@ _ALIASES = {
     **dict.fromkeys(("PCPU", "CPU"), "%CPU"),
     **dict.fromkeys(("PMEM", "MEM"), "%MEM"),
     **dict.fromkeys(("VSZ", "RES"), "RSS"),
-    **{"UID": "USER", "STATE": "STAT", "ETIME": "TIME"},
+    "UID": "USER",
+    "STATE": "STAT",
+    "ETIME": "TIME",
 }
 _USUAL = ("USER", "PID", "%CPU", "%MEM", "COMMAND")
 
@@ -89,11 +91,11 @@ def _top(call: Call) -> None:
     options, _ = call.parse("n", "o", "d", "p")
     rows = _table(running(call.machine), _USUAL, "-" + options.get("o", "%cpu").lstrip("+-"))
     memory = call.machine.memory_used() * 100 // MEMORY_MB
-    call.report(f"load average: {call.machine.cpu_used() / 25:.2f}, memory: {memory}% used", *rows)
+    call.report(f"load average: {call.machine.load_average()}, memory: {memory}% used", *rows)
 
 
 def _uptime(call: Call) -> None:
-    load = f"{call.machine.cpu_used() / 25:.2f}"
+    load = call.machine.load_average()
     call.report(f"09:30:00 up 12 days, load average: {load}, {load}, {load}")
 
 

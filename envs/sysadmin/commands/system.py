@@ -98,12 +98,17 @@ def _at_once(call: Call) -> None:
     """There is never anything to wait for."""
 
 
+def _editor(call: Call) -> None:
+    raise Failure("there is no terminal. Edit files with sed or echo.")
+
+
 COMMANDS: Mapping[str, Command] = {
     "passwd": _account,
     "usermod": _account,
     "id": _id,
     **dict.fromkeys(("apt", "apt-get", "apt-cache"), _apt),
     "dpkg": _dpkg,
+    **dict.fromkeys(("vi", "vim", "nano"), _editor),
     "date": _date,
     "sleep": _at_once,
     "sync": _at_once,
