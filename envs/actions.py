@@ -149,6 +149,9 @@ class JsonAction(ActionFormat):
     def complete(self, reply: str) -> bool:
         return "}" in reply and _first_object(after_thinking(reply)) is not None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_validator"}
+
     @cached_property
     def _validator(self) -> Any:
         from jsonschema import Draft202012Validator

@@ -74,7 +74,7 @@ def play(
     on_turn: Callable[[Episode], None] | None = None,
     interrupt: Callable[[], None] | None = None,
     wave: int = 24,
-    patience: Patience = Patience(),  # noqa: B008 - frozen
+    patience: Patience = Patience(),
 ) -> list[Episode]:
     """One finished Episode for each entry (a problem and the episode's key), in order.
 

@@ -21,7 +21,7 @@ def _text(ids: Sequence[int]) -> str:
 
 
 class Drafter:
-    """Guesses from earlier replies, or by copying from the context, and learns how often each kind of guess is right."""
+    """Guesses from earlier replies, or by copying from the context, and learns how often each kind is right."""
 
     def __init__(self) -> None:
         self._replies: deque[tuple[str, int]] = deque()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from envs.core import key_of
 from envs.errors import GymdeckError
 from training.policy.decoder import Decoder, Unsupported
 from training.policy.decoding import Cursor
+from training.policy.drafts import Drafter
 from training.policy.loading import Policy
 from training.policy.plain_sampler import PlainSampler
 from training.policy.scorers import PlainScorer, Scorer, Scores, TreeScorer
@@ -54,12 +55,23 @@ class Engine:
                 self.name, self._decoder = "tree", decoder
                 self.sampler, self.scorer = TreeSampler(decoder, drafts), TreeScorer(decoder)
         if checkpointing and self.name == "plain":
-            policy.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            policy.model.activation_checkpointing_enable()
 
     def weights_changed(self) -> None:
         self.sampler.forget()
         if self._decoder:
             self._decoder.weights_changed()
+
+    def state(self) -> dict[str, Any]:
+        """What an exact resume needs beside the weights."""
+        drafter = self.sampler.drafter if isinstance(self.sampler, TreeSampler) else None
+        return {"drafts": drafter.state() if drafter else None}
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        """With None, as if nothing had been sampled yet."""
+        self.sampler.forget()
+        if isinstance(self.sampler, TreeSampler) and self.sampler.drafter:
+            self.sampler.drafter = Drafter.restored(state["drafts"]) if state and state["drafts"] else Drafter()
 
     def sample(self, cursors: Sequence[Cursor]) -> None:
         """Write every cursor's reply to its end."""

@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from envs.errors import BadInput
@@ -50,7 +51,7 @@ class Policy:
 
     @cached_property
     def autocasts(self) -> bool:
-        """Full fine-tuning keeps float32 weights, since small updates vanish in half precision, and computes in half."""
+        """Full fine-tuning keeps float32 weights, where small updates do not vanish, and computes in half."""
         return self.model.get_input_embeddings().weight.dtype != _DTYPES[self.precision]
 
     @cached_property
@@ -64,8 +65,26 @@ class Policy:
         eos = self.model.generation_config.eos_token_id
         return Chat(self.tokenizer, [eos] if isinstance(eos, int) else eos or (), thinking)
 
+    def take_weights(self, folder: Path) -> None:
+        """Copy in, in place, what `save` or a checkpoint wrote from a model of the same shape."""
+        adapted = isinstance(self.model, PeftModel)
+        try:
+            weights = {name: at for file in folder.glob("*.safetensors") for name, at in load_file(file).items()}
+            if adapted:
+                fits = weights.keys() == get_peft_model_state_dict(self.model, save_embedding_layers=False).keys()
+                set_peft_model_state_dict(self.model, weights)
+            else:
+                fits = bool(weights) and not self.model.load_state_dict(weights, strict=False).unexpected_keys
+        except (RuntimeError, SafetensorError):
+            fits = False
+        if not fits:
+            raise BadInput(
+                f"The weights in {folder} are missing, damaged, or from another model. Choose a run that trained "
+                f"this model, {'with an adapter' if adapted else 'with full_finetune'}."
+            )
+
     def save(self, folder: Path) -> None:
-        """The adapter, or all weights where there is none, with the tokenizer. The folder appears whole or not at all."""
+        """The adapter, or all weights where there is none, with the tokenizer. It appears whole or not at all."""
         partial = folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         only_ours = {"selected_adapters": ["default"], "save_embedding_layers": False}
@@ -101,7 +120,7 @@ def load(
     folder = Path(name).expanduser()
     if name and folder.is_dir():
         name = str(folder.resolve())
-    if (folder / _ADAPTER_CONFIG).is_file():
+    if holds_adapter(folder):
         base = load(adapter_base(folder), precision, four_bit=four_bit, full_finetune=full_finetune, progress=progress)
         adapted = with_adapter_from(base, folder)
         return Policy(adapted.model.merge_and_unload(), base.tokenizer, base.precision) if full_finetune else adapted
@@ -160,12 +179,29 @@ def for_training(policy: Policy, config: RunConfig) -> Policy:
     return Policy(model, policy.tokenizer, policy.precision)
 
 
+def _adapter_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / _ADAPTER_CONFIG).read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError):
+        raise BadInput(f"{folder} holds no readable adapter. Choose a run's adapter or checkpoint folder.") from None
+
+
 def adapter_base(folder: Path) -> str:
     """The model that the adapter in `folder` was trained on."""
-    try:
-        return json.loads((folder / _ADAPTER_CONFIG).read_text(encoding="utf-8"))["base_model_name_or_path"] or ""
-    except (OSError, ValueError, KeyError, TypeError):
-        raise BadInput(f"{folder} holds no readable adapter. Choose a run's adapter or checkpoint folder.") from None
+    return _adapter_config(folder).get("base_model_name_or_path") or ""
+
+
+def adapter_settings(folder: Path) -> dict[str, Any]:
+    """The run settings that give an adapter the shape of the one in `folder`."""
+    if not holds_adapter(folder):
+        return {}
+    saved = _adapter_config(folder)
+    targets = {name.rpartition(".")[2] for name in saved.get("target_modules") or ["all-linear"]}
+    return {
+        "lora_rank": saved.get("r", 8),
+        "lora_alpha": saved.get("lora_alpha", 8),
+        "lora_targets": tuple(sorted(targets)),
+    }
 
 
 def holds_adapter(folder: Path) -> bool:

@@ -147,7 +147,7 @@ class PlainScorer(Scorer):
         self.computed += width * len(rows)
         # Padding comes last, where no real token of a causal model can see it.
         ids = torch.tensor([[*row, *row[-1:] * (width - len(row))] for row in inputs], device=device)
-        self._model.train(self._model.training or (torch.is_grad_enabled() and self._model.is_gradient_checkpointing))
+        self._model.train(self._model.training or (torch.is_grad_enabled() and self._model.is_activation_checkpointing))
         logits = self._model(input_ids=ids, use_cache=False, logits_to_keep=torch.tensor(kept, device=device)).logits
         if logits.shape[1] != len(kept):  # A few architectures ignore `logits_to_keep`.
             logits = logits[:, kept]

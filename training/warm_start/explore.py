@@ -1,0 +1,131 @@
+"""Demonstrations where there is no expert: try several things on a problem, and keep the best.
+
+Random actions come first. Then the best episode so far is varied (turns dropped, an action or one field of it
+changed), which costs no model time and soon beats anything random. The model's own samples compete as well.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from envs.actions import ActionFormat
+from envs.attempt import scripted_reply
+from envs.core import Episode, Problem, Reply, Script, Transcript, key_of
+from envs.errors import InvalidAction
+from training.groups import comparable_rewards
+from training.job import Job
+from training.rollout import Agent, ScriptedAgent
+
+_RANDOM_TRIES = 6
+_VARIATIONS = (4, 4)
+_REMEMBERED_STARTS = 256
+
+
+@dataclass(frozen=True)
+class _Variations:
+    """For each episode's key, a script of its own."""
+
+    scripts: dict[int, Script]
+
+    def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
+        return [scripted_reply(self.scripts[episode.key], episode) for episode in episodes]
+
+
+def _variation(parent: Episode, wander: Script, action_format: ActionFormat, rng: random.Random) -> Script:
+    plan: list[str | None] = [turn.reply.text for turn in parent.turns]
+    at = rng.randrange(len(plan))
+    original = parent.turns[at].reply.text
+    if len(plan) > 1 and rng.random() < 0.6:
+        del plan[at : at + rng.choice((1, 1, 2, 2, 3, 4))]
+    elif len(plan) > 1 and rng.random() < 0.3:
+        del plan[at:]
+    else:
+        plan[at] = None
+
+    def script(transcript: Transcript, rng: random.Random) -> str:
+        turn = len(transcript.replies)
+        if turn >= len(plan):
+            return wander(transcript, rng)
+        return plan[turn] or _neighbour(original, [wander(transcript, rng) for _ in range(4)], action_format, rng)
+
+    return script
+
+
+def _neighbour(reply: str, others: list[str], action_format: ActionFormat, rng: random.Random) -> str:
+    """`reply` with one field taken from one of `others`, or else one of them whole."""
+    try:
+        action, donors = action_format.parse(reply), [action_format.parse(other) for other in others]
+    except InvalidAction:
+        return others[0]
+    changes = {
+        action_format.render({**action, name: donor[name]}): None
+        for donor in donors
+        if isinstance(action, dict) and isinstance(donor, dict) and action.keys() == donor.keys()
+        for name in action
+        if donor[name] != action[name]
+    }
+    return rng.choice(list(changes)) if changes else others[0]
+
+
+class Explorer:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._model = job.agent()
+        self._best: dict[str, Episode] = {}
+        """By start, so that on a server with few problems the search goes on from where it got to."""
+
+    def best_of(self, problems: Sequence[Problem], step: int) -> list[Episode]:
+        """For each problem where something did better than something else, the best episode."""
+        job, env = self._job, self._job.env
+        wander = env.scripts["random"]
+        tried: list[list[Episode]] = [[] for _ in problems]
+
+        def keys(round_: object, count: int) -> list[tuple[int, int]]:
+            draws = [(at, member) for at in range(len(problems)) for member in range(count)]
+            return [
+                (at, key_of(job.config.seed, "explore", step, problems[at], round_, member)) for at, member in draws
+            ]
+
+        def play(agent: Agent, draws: list[tuple[int, int]]) -> None:
+            episodes = job.play(agent, [(problems[at], key) for at, key in draws])
+            for (at, _), episode in zip(draws, episodes, strict=True):
+                if episode.reward is not None:
+                    tried[at].append(episode)
+
+        play(ScriptedAgent(wander), keys("random", _RANDOM_TRIES))
+        # Random text almost never works, so there the model is the only source; random JSON is as good and far cheaper.
+        if env.action_format.schema is None:
+            play(self._model, keys("model", 4))
+        else:
+            play(self._model, keys("model", 1)[:1])
+        for round_, count in enumerate(_VARIATIONS if env.repeatable else ()):
+            draws = [(at, key) for at, key in keys(round_, count) if tried[at]]
+            scripts = {
+                key: _variation(self._leader(tried[at]), wander, env.action_format, random.Random(key))
+                for at, key in draws
+            }
+            play(_Variations(scripts), draws)
+        return [best for group in tried if group and (best := self._winner(group))]
+
+    def _leader(self, group: list[Episode]) -> Episode:
+        start = group[0].start.observation
+        # Equal starts can hide different problems, so an earlier best is only a plan to vary: it is never imitated.
+        candidates = [*group, self._best[start]] if start in self._best else group
+        self._best[start] = best = max(candidates, key=_merit)
+        if len(self._best) > _REMEMBERED_STARTS:
+            del self._best[next(iter(self._best))]
+        return best
+
+    def _winner(self, group: list[Episode]) -> Episode | None:
+        rewards = comparable_rewards(group, self._job.env.repeatable)
+        known = [reward for reward in rewards if reward is not None]
+        valid = [at for at, episode in enumerate(group) if any(turn.valid for turn in episode.turns)]
+        if len(set(known)) < 2:
+            return None
+        return max((group[at] for at in valid if rewards[at] == max(known)), key=_merit, default=None)
+
+
+def _merit(episode: Episode) -> tuple[float, int]:
+    return episode.reward or 0.0, -len(episode.turns)
