@@ -136,7 +136,7 @@ class RunConfig(BaseModel):
     @field_validator("env")
     @classmethod
     def _holds_no_credential(cls, value: str) -> str:
-        if holds_credential(value):
+        if _holds_credential(value):
             raise ValueError(
                 "the URL holds a credential, which would be saved with the run. Take it out, and give it in "
                 "GYMDECK_ENV_TOKEN or the dashboard's credential box"
@@ -214,7 +214,7 @@ def kind_of_setting(name: str) -> tuple[Any, bool]:
     return kind, False
 
 
-def holds_credential(spec: str) -> bool:
+def _holds_credential(spec: str) -> bool:
     """Whether a URL has a user name or password, or a parameter that looks like a secret."""
     if "://" not in spec and re.search(r"\.py(:\w+)?$", spec):
         return False

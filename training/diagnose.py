@@ -201,8 +201,7 @@ def _dropped_episodes(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis |
     )
 
 
-_RULES: tuple[Callable[[Sequence[StepRow], RunConfig], Diagnosis | None], ...] = (
-    _not_finite,
+_EPISODE_RULES: tuple[Callable[[Sequence[StepRow], RunConfig], Diagnosis | None], ...] = (
     _cut_off,
     _invalid,
     _collapsed,
@@ -229,4 +228,8 @@ def diagnose(run: Run) -> list[Diagnosis]:
                 "Stop the run, and resume it with a lower token_budget.",
             )
         )
-    return found + [diagnosis for rule in _RULES if rows and (diagnosis := rule(rows, run.config))]
+    config = run.config
+    # With several updates from each batch, only the first step of each has figures about episodes.
+    played = rows if config.iterations == 1 else [row for row in rows if row.episodes or row.reward is not None]
+    more = [_not_finite(rows, config), *(rule(played, config) for rule in _EPISODE_RULES if played)]
+    return found + [diagnosis for diagnosis in more if diagnosis]

@@ -19,6 +19,7 @@ from typing import NoReturn
 from envs.errors import BadInput, GymdeckError
 from training import hardware
 from training.runs import control, failures, files, launch, processes, space
+from training.runs.progress import remaining_seconds
 from training.runs.status import HEARTBEAT_SECONDS, State, Worker
 from training.runs.storage import Mirror
 from training.runs.writer import RunWriter, Stopped
@@ -117,6 +118,8 @@ class _Supervisor:
             threading.Thread(target=self._keep_beating, daemon=True).start()
         try:
             self.writer.raise_if_stopped()
+            if space.space_id() and (warning := space.sleep_warning(remaining_seconds(self.writer.run) or 0)):
+                self.writer.notice("sleep", warning)
             job(self.writer, self._credential)
         except Stopped:
             self._end_interrupted()
@@ -180,14 +183,15 @@ class _Supervisor:
             processes.kill(self._known)
         final = writer.status.but(state=state, error=error, bad_input=bad_input, heartbeat=time.time())
         is_safe = mirror.finish(final)
-        if state == "finished" and writer.config.pause_space:
+        pausing = state == "finished" and writer.config.pause_space
+        if pausing and not is_safe:
+            writer.notice("pause", "The Space was not paused, since that would wipe this run: it is in no storage.")
+        writer.end(state, error, bad_input)
+        if pausing and is_safe:
             try:
-                if not is_safe:
-                    raise GymdeckError("The Space was not paused, which would wipe this run: it is in no storage.")
                 space.pause()
             except GymdeckError as failure:
                 writer.notice("pause", str(failure))
-        writer.end(state, error, bad_input)
 
 
 def work(path: str | Path, job: Job | None = None, at_exit: Callable[[], None] = lambda: None) -> NoReturn:

@@ -20,6 +20,7 @@ from gymdeck.commands._shared import safe, say
 from training import worker
 from training.diagnose import diagnose
 from training.runs import Run, Runs, Status, files, remaining_seconds, stop
+from training.runs.control import tidy
 from training.runs.progress import PHASE_NAMES
 
 _TICK_SECONDS = 0.25
@@ -114,7 +115,7 @@ def follow(begin: Callable[[], Run]) -> int:
         run = begin()
         say(f"Run folder: {run.path}")
         _watch(run, sys.stderr, answer_signals)
-        stop(run, wait=True)  # The run is over; this ends any process that it left.
+        tidy(run)
     finally:
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler)

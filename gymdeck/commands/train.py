@@ -10,7 +10,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gymdeck.commands._shared import add_env_flags, credential, env_options, say
+from gymdeck.commands._shared import add_env_flags, credential, env_options
 
 if TYPE_CHECKING:
     from training.config import RunConfig
@@ -53,12 +53,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     from gymdeck.commands._follow import be_rank, follow
-    from training.presets import estimate_seconds
-    from training.runs import space, start
+    from training.runs import start
     from training.worker import world_size
 
     if world_size() > 1:
         be_rank(lambda: start(config, None, out, in_this_process=True), Path(out) if out else None)
-    if warning := space.sleep_warning(estimate_seconds(config)):
-        say(f"Notice: {warning}")
     return follow(lambda: start(config, None, out, credential()))

@@ -202,7 +202,8 @@ def _launch(run: Run, credential: str | None, in_this_process: bool) -> None:
 def _reap(run: Run, child: subprocess.Popen[bytes], attempt: int) -> None:
     exit_code = child.wait()
     with suppress(OSError, GymdeckError):
-        _settle(run, attempt, exit_code)
+        # A launcher's exit code says nothing of how its ranks ended.
+        _settle(run, attempt, exit_code if run.stored_status.pid == child.pid else None)
 
 
 def _kill_all(status: Status) -> None:
@@ -227,6 +228,16 @@ def _settle(run: Run, attempt: int, exit_code: int | None = None) -> None:
             _store(run, stored.but(state="failed", error=explain_death(stored, run.path, exit_code)))
 
 
+def tidy(run: Run) -> None:
+    """Ends any process that a run which is over has left. Its worker, which may be on its way out, has a moment."""
+    status, deadline = run.status, time.monotonic() + 15
+    if not status.live:
+        while status.worker and status.worker.process.process() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        with suppress(OSError):
+            _settle(run, status.attempt)
+
+
 def stop_grace(run: Run) -> float:
     """How long a worker may take to stop by itself: long only where it has something to save."""
     status = run.stored_status
@@ -239,8 +250,9 @@ def stop(run: Run, *, wait: bool = False, force: bool = False) -> None:
     """Asks the worker to save and stop, and ends its whole process tree if it does not. `force` ends it at once."""
     status = run.status
     if not status.live:
-        run.config  # noqa: B018 - raises for a folder that is not a run
-        _settle(run, status.attempt)
+        if run.damage:
+            raise BadInput(run.damage)
+        tidy(run)
         return
     with suppress(OSError):  # On a full disk the worker cannot be asked, but is still ended.
         (run.path / files.STOP).touch()
@@ -253,8 +265,11 @@ def stop(run: Run, *, wait: bool = False, force: bool = False) -> None:
             if time.monotonic() - asked > stop_grace(run) + 2 and not storing:
                 break
             time.sleep(0.05)
-        with suppress(OSError):
-            _settle(run, status.attempt)
+        if run.status.live:
+            with suppress(OSError):
+                _settle(run, status.attempt)
+        elif run.status.attempt == status.attempt:
+            tidy(run)
 
     if wait or force:
         see_it_through()

@@ -16,8 +16,6 @@ from training.runs.reader import Run
 
 WORKER = "training.worker"
 CREDENTIAL = "GYMDECK_ENV_TOKEN"
-LAUNCHED = "GYMDECK_LAUNCHED"
-"""Set for a worker whose output already goes to its log."""
 
 # The worker runs a user's environment code and third-party trackers, none of which needs the dashboard's secrets.
 _WITHHELD = (CREDENTIAL, "GYMDECK_PASSWORD", "OAUTH_CLIENT_SECRET", "RANK", "LOCAL_RANK", "WORLD_SIZE")
@@ -37,7 +35,7 @@ def _command(run: Run) -> list[str]:
 
 def _environment(run: Run, credential: str | None) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
-    variables |= {LAUNCHED: "1", "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1", "PYTHONIOENCODING": "utf-8:replace"}
+    variables |= {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1", "PYTHONIOENCODING": "utf-8:replace"}
     variables = hardware.thread_settings(run.config.processes) | variables
     source = Path(__file__).parents[2]
     if (source / "pyproject.toml").exists():  # A checkout need not be installed.

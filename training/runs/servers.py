@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -29,15 +30,17 @@ def _address(spec: str) -> tuple[str, int | None] | None:
     """The same for every way of pasting one server: any scheme, any page of it, a Space's wrapper."""
     if kind_of(spec) != "url":
         return None
+    from envs.remote import address
+
     try:
-        parts = urlsplit(spec.strip() if "://" in spec else f"//{spec.strip()}")
-        host, port = parts.hostname or "", parts.port
-    except ValueError:
+        url = address.normalise_url(spec)
+    except BadInput:
         return None
-    path = parts.path.lower().split("/")
-    if host.removeprefix("www.") in ("huggingface.co", "hf.co") and len(path) > 3 and path[1] == "spaces":
-        host = f"{path[2]}-{path[3]}".replace("_", "-").replace(".", "-") + ".hf.space"
-    return "localhost" if host in ("127.0.0.1", "::1", "0.0.0.0") else host, None if port in (80, 443) else port
+    if space := address.space_id(url):
+        return re.sub("[/_.]", "-", space.lower()) + ".hf.space", None
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    return "localhost" if address.is_loopback(host) else host, parts.port
 
 
 def register(run: Run) -> None:

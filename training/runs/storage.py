@@ -54,8 +54,10 @@ class Storage(ABC):
 
 def _files_of(folder: Path) -> list[Path]:
     """Relative paths, with whatever vouches for other files after them. Dot files belong to the live worker."""
-    found = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
-    found = [path for path in found if not any(part.startswith(".") for part in path.parts)]
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name).relative_to(folder) for name in names if not name.startswith(".")]
     return sorted(found, key=lambda path: ({checkpoints.MANIFEST: 1, files.STATUS: 2}.get(path.name, 0), path))
 
 
