@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from training.report import markdown, results
 from training.report.scores import summary
@@ -17,9 +18,10 @@ def write(writer: RunWriter, final: bool = False) -> None:
         write_to(writer.run, writer.path / "metrics", charts=final)
 
 
-def write_to(run: Run, folder: Path, charts: bool) -> None:
+def write_to(run: Run, folder: Path, charts: bool, notices: bool = True) -> dict[str, Any]:
+    """Returns what results.json holds. Notices are addressed to the run's owner, so a published report has none."""
     agents = results.evaluations(run)
-    found = results.build(run, agents)
+    found = results.build(run, agents) | ({} if notices else {"notices": []})
     files.write_json(folder / "results.json", found)
     with files.replacing(folder / "results.md") as file:
         file.write(markdown.render(found).encode())
@@ -29,3 +31,4 @@ def write_to(run: Run, folder: Path, charts: bool) -> None:
         for name, image in plots.draw(run, agents, found).items():
             with files.replacing(folder / "plots" / name) as file:
                 file.write(image)
+    return found

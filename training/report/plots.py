@@ -60,7 +60,7 @@ def _interval(values: Sequence[float], metric: str) -> tuple[float, float]:
         return tuple(binomtest(round(sum(values)), len(values)).proportion_ci(method="wilson"))
     mean = fmean(values)
     around = paired([mean] * len(values), values)
-    return (mean, mean) if min(values) == max(values) else (mean + around.low, mean + around.high)
+    return max(mean + around.low, min(values)), min(mean + around.high, max(values))
 
 
 def _bars(agents: Mapping[str, Sequence[Record]], metric: str) -> Figure | None:

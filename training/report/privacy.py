@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
@@ -37,7 +38,8 @@ def hide_server(text: str, server: str | None) -> str:
             repo = space[1] if space else server.strip()
             names |= {repo, re.sub(r"[/_.]", "-", repo) + ".hf.space"}
         else:
-            names |= {parts.netloc, parts.hostname or ""}
+            # A loopback host gives nothing away, and an agent's commands are full of it.
+            names |= {parts.netloc, parts.hostname or ""} - {"localhost", "127.0.0.1", "0.0.0.0", "::1"}
     either = "|".join(map(re.escape, sorted(filter(None, names), key=len, reverse=True)))
     return re.sub(rf"(?:\b[a-z]{{2,5}}://)?(?<!\w)(?:{either})(?!\w)", _HIDDEN, text, flags=re.IGNORECASE)
 
@@ -51,7 +53,7 @@ def without_folder(text: str) -> str:
     return PurePath(text).name if os.path.isabs(text) else text
 
 
-def each_text(data: Any, change: Any) -> Any:
+def each_text(data: Any, change: Callable[[str], str]) -> Any:
     """JSON `data` with `change` applied to every text in it."""
     if isinstance(data, dict):
         return {change(key): each_text(value, change) for key, value in data.items()}

@@ -1,0 +1,155 @@
+"""Copying parts of a run out of its folder, in forms that other tools read."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from envs.core import Transcript
+from envs.errors import BadInput, GymdeckError, unknown
+from training import report
+from training.pairs import pairs_from_run
+from training.publish.card import write_card
+from training.publish.weights import weights_of
+from training.report import privacy
+from training.runs import EpisodeEntry, Run, files
+
+EXPORTS: Mapping[str, str] = MappingProxyType(
+    {
+        "adapter": "The adapter and tokenizer, with a model card",
+        "merged": "The whole model with the adapter merged in, with a model card",
+        "report": "results.md, results.json and the charts",
+        "episodes": "Every episode, as JSON lines",
+        "sft": "The successful training episodes, as chats to imitate",
+        "pairs": "Better and worse replies from training, for DPO",
+    }
+)
+_DATA = ("episodes", "sft", "pairs")
+_MADE = ".gymdeck-export"
+
+
+class NothingToExport(BadInput):
+    """The run has nothing of this kind."""
+
+
+def available(run: Run) -> list[str]:
+    """The parts that the run has the makings of. Quick, so `sft` and `pairs` may yet turn out empty."""
+    if run.damage:
+        return []
+    weights, phases = bool(run.adapter or run.checkpoints), run.episode_phases()
+    has = {"adapter": weights, "merged": weights, "report": True, "episodes": bool(phases)}
+    return [part for part in EXPORTS if has.get(part, "grpo" in phases)]
+
+
+def _model(run: Run, merged: bool, draft: Path, target: Path) -> None:
+    weights = weights_of(run)
+    if merged and weights.is_adapter:
+        _merge(weights.folder, draft, run.config.precision)
+    else:
+        draft.mkdir()
+        for file in weights.files():
+            shutil.copyfile(file, draft / file.name)
+    write_card(run, weights, draft, f"./{target.name}", weights.base if weights.is_adapter and not merged else None)
+
+
+def _merge(adapter: Path, out: Path, precision: str) -> None:
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # A live run may need all of the GPU.
+    if ((source := Path(__file__).parents[2]) / "pyproject.toml").exists():  # A checkout need not be installed.
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), variables.get("PYTHONPATH")]))
+    command = [sys.executable, "-P", "-m", "training.publish.merge", str(adapter), str(out), precision]
+    ended = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if ended.returncode:
+        said = ended.stderr.decode(errors="replace").strip().splitlines()
+        cause = said[-1] if said and ended.returncode > 0 else "It was killed, most likely for lack of memory."
+        raise GymdeckError(f"The weights could not be merged. {cause} The adapter can be exported without merging.")
+
+
+def _worth_imitating(group: Sequence[EpisodeEntry]) -> list[EpisodeEntry]:
+    """The successes. Where the environment does not report success, the best episodes of a group that is not flat."""
+    rewards = {entry.reward for entry in group if entry.reward is not None}
+    best = max(rewards) if len(rewards) > 1 else None
+    return [at for at in group if at.outcome == "fixed" or (at.outcome == "unknown" and at.reward == best)]
+
+
+def _chats(run: Run) -> Iterator[dict[str, Any]]:
+    """From training episodes only, so that a model taught with them can still be tested fairly."""
+    groups: dict[object, list[EpisodeEntry]] = defaultdict(list)
+    for entry in run.episodes("grpo"):
+        groups[entry.step, entry.group].append(entry)
+    prompt, seen = (run.environment or {}).get("prompt", ""), set()
+    for entry in (entry for group in groups.values() for entry in _worth_imitating(group)):
+        record = run.episode(entry.offset)
+        turns = record["turns"] if record else []
+        if record and turns and all(turn["valid"] and not turn["cut_off"] for turn in turns):
+            observations = (record["start"], *(turn["observation"] for turn in turns))
+            transcript = Transcript(observations, tuple(turn["reply"] for turn in turns))
+            if transcript not in seen:
+                seen.add(transcript)
+                yield {"messages": transcript.messages(prompt)[:-1], "reward": record["reward"]}
+    if not seen:
+        raise NothingToExport(f"No SFT data: no training episode of {run.name} succeeded without an invalid reply.")
+
+
+def _rows(run: Run, part: str) -> Iterable[Any]:
+    if part == "episodes":
+        if not (entries := run.episodes()):
+            raise NothingToExport(f"The run {run.name} has no episodes yet.")
+        yield from filter(None, (run.episode(entry.offset) for entry in entries))
+    elif part == "sft":
+        yield from _chats(run)
+    else:
+        try:
+            yield from pairs_from_run(run)
+        except GymdeckError as cause:
+            raise NothingToExport(str(cause)) from None
+
+
+def _make(run: Run, part: str, draft: Path, target: Path) -> None:
+    if part == "report":
+        report.write_to(run, draft, charts=True)
+    elif part in _DATA:
+        server = privacy.server_of(run.config)
+        with draft.open("wb") as file:
+            for row in _rows(run, part):
+                shown = privacy.each_text(row, lambda text: privacy.hide_server(text, server)) if server else row
+                file.write(files.to_json(shown))
+    else:
+        _model(run, part == "merged", draft, target)
+
+
+def export(run_path: str | Path, to: str | Path, what: Sequence[str]) -> list[Path]:
+    """Writes each part in `what` into the folder `to`, all or none. It replaces only what an export wrote before."""
+    run, to = Run(run_path), Path(to).expanduser().absolute()
+    if run.damage:
+        raise BadInput(run.damage)
+    if not what:
+        raise BadInput(f"Choose something to export: {', '.join(EXPORTS)}.")
+    for part in what:
+        if part not in EXPORTS:
+            raise unknown("export", part, EXPORTS)
+    targets = {part: to / (f"{part}.jsonl" if part in _DATA else part) for part in what}
+    ours = files.read_json(to / _MADE) or []
+    for target in targets.values():
+        if os.path.lexists(target) and target.name not in ours:
+            raise BadInput(f"{target} exists, and is not from an earlier export. Choose another folder.")
+    try:
+        to.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=to) as drafts:
+            for part, target in targets.items():
+                _make(run, part, Path(drafts, part), target)
+            files.write_json(to / _MADE, sorted({*ours, *(target.name for target in targets.values())}))
+            for part, target in targets.items():
+                if os.path.lexists(target):
+                    target.rename(Path(drafts, f"old-{part}"))
+                Path(drafts, part).rename(target)
+    except OSError as error:
+        raise BadInput(f"Cannot export to {to}: {error.strerror or error}. Choose another folder.") from None
+    return list(targets.values())

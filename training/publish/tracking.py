@@ -1,0 +1,92 @@
+"""Weights & Biases, around a whole run. The trainer finds the open W&B run, and logs its steps into it."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from envs.errors import BadInput, GymdeckError, unknown
+from training.report import privacy
+from training.report.scores import agents_in
+from training.runs import RunWriter
+
+_log = logging.getLogger(__name__)
+
+_COMPARISON = ["before", "after", "metric", "delta", "low", "high", "problems", "verdict"]
+
+
+def _check_trackers(names: Sequence[str]) -> None:
+    """Now, since the trainer would refuse only after the baselines and the warm start."""
+    from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+
+    for name in names:
+        if name not in INTEGRATION_TO_CALLBACK:
+            raise unknown("tracker", name, INTEGRATION_TO_CALLBACK)
+        if name not in get_available_reporting_integrations():
+            package = "azureml-sdk" if name == "azure_ml" else name
+            raise BadInput(f"The tracker {name} is not installed, or is turned off. Install it: pip install {package}")
+
+
+def _start(writer: RunWriter) -> Any:
+    import wandb
+
+    config = writer.config
+    # The console, the command line and the code can each hold a server's URL.
+    private = wandb.Settings(console="off", x_disable_meta=True, save_code=False, disable_git=True, quiet=True)
+    try:
+        return wandb.init(
+            project=config.wandb_project or os.environ.get("WANDB_PROJECT") or "gymdeck",
+            name=config.wandb_run_name or writer.run.name,
+            id=f"gymdeck-{writer.run.id}",
+            resume="allow",
+            dir=os.environ.get("WANDB_DIR") or writer.path,
+            config={"gymdeck": privacy.public_config(config)},
+            settings=private,
+        )
+    except wandb.Error as error:
+        kind = BadInput if isinstance(error, wandb.errors.UsageError) else GymdeckError
+        raise kind(
+            f"Weights & Biases did not start: {str(error).strip()[:300]} "
+            "Set WANDB_API_KEY, or WANDB_MODE=offline to log to the run folder."
+        ) from None
+
+
+def _log_results(tracked: Any, writer: RunWriter) -> None:
+    import wandb
+
+    results, logged = writer.run.results or {}, {}
+    for agent, scores in agents_in(results).items():
+        means = {name: value for name, value in scores["all"].items() if isinstance(value, int | float)}
+        tracked.summary.update({f"test/{agent}/{name}": value for name, value in means.items()})
+    if rows := results.get("comparisons"):
+        tracked.summary["verdict"] = results["verdict"]
+        logged["test/comparisons"] = wandb.Table(list(_COMPARISON), [[row[key] for key in _COMPARISON] for row in rows])
+    charts = {f"charts/{path.stem}": wandb.Image(str(path)) for path in sorted(writer.path.glob("metrics/plots/*.png"))}
+    if logged or charts:
+        tracked.log(logged | charts)
+
+
+@contextmanager
+def tracking(writer: RunWriter) -> Iterator[None]:
+    """Starts or resumes the W&B run, if one is asked for. At the end it gets the scores and the charts."""
+    if writer.config.report_to:
+        _check_trackers(writer.config.report_to)
+    if "wandb" not in writer.config.report_to or not writer.writes:
+        yield
+        return
+    tracked, failed = _start(writer), True
+    try:
+        yield
+        failed = False
+    finally:
+        try:
+            try:
+                _log_results(tracked, writer)
+            finally:
+                tracked.finish(exit_code=int(failed and not writer.stop_requested))
+        except Exception as error:  # A tracker's trouble must not cost the run.
+            _log.exception("Weights & Biases failed")
+            writer.notice("wandb", f"The scores did not reach Weights & Biases ({type(error).__name__}).")
