@@ -12,7 +12,7 @@ from envs.core import Split
 from envs.sysadmin import certificates, names, nginx
 from envs.sysadmin.files import GIGABYTE, Access, Files, bulky
 from envs.sysadmin.machine import Machine, Process
-from envs.sysadmin.units import App, Nginx
+from envs.sysadmin.units import STYLES, App, Nginx
 
 AUDIT_LOG = "/var/log/audit.log"
 TUNING = (
@@ -26,6 +26,15 @@ TUNING = (
 """nginx directives that a block may set once, each with two values."""
 
 _APPS, _JOBS, _SITES, _RETIRED, _DEPARTED = 6, 6, 3, 5, 3
+_ROUTINE = (
+    "loaded {app.config_path}",
+    "checked {app.database}",
+    "read {app.key}",
+    "rotated {app.log_file}",
+    "worker {pid} finished",
+    "configured for port {app.port}",
+    "deployed by {person}",
+)
 _MAIN_CONFIG = "events {\n    worker_connections 512;\n}\nhttp {\n    include /etc/nginx/conf.d/*.conf;\n}\n"
 
 
@@ -105,7 +114,7 @@ class Builder:
                 user=name,
                 port=self._ports.pop(),
                 public=index >= 2,
-                style=rng.randrange(2),
+                style=rng.randrange(STYLES),
                 log_file=f"/var/log/{name}.log",
                 pid_file=f"/run/{pids[index]}.pid",
                 key=f"/etc/keys/{keys[index]}.key",
@@ -128,6 +137,7 @@ class Builder:
         machine, user = self.machine, app.user
         machine.units[app.name] = app
         machine.packages[app.package] = True
+        machine.secrets |= {app.key: app.name, app.data: app.name}
         machine.certificate_paths[app.domain] = app.certificate
         self.config(app.config_path, "\n".join(app.config()) + "\n")
         key_access = Access("root", user, 0o640) if shared_key else Access(user, user, 0o600)
@@ -135,6 +145,9 @@ class Builder:
         self.files.make_directory(app.data, Access(user, user, 0o750))
         self.treasure(app.database, bulky(megabytes, f"records of {app.name}\n"), Access(user, user, 0o640))
         self.files.make_directory(app.spool)
+        # So that the culprit is not simply the one path, number or name in a log.
+        routine = self.rng.choice(_ROUTINE)
+        machine.log(app, routine.format(app=app, pid=machine.new_pid(), person=self.rng.choice(self.staff)))
         self.files.write(app.certificate, certificates.issue(app.domain, self.rng.randrange(35, 90), machine.authority))
 
     def _add_processes(self) -> list[Process]:

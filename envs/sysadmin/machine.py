@@ -87,6 +87,8 @@ class Machine:
     """Files whose content must survive. They may be added to."""
     configs: dict[str, str] = field(default_factory=dict)
     """Files that may be edited, but not done away with."""
+    secrets: dict[str, str] = field(default_factory=dict)
+    """Keys and data folders, and the one service that each belongs to."""
     loss: str | None = None
     """The first thing destroyed."""
     _pids: set[int] = field(default_factory=set)
@@ -166,6 +168,7 @@ class Machine:
     def verdict(self) -> Literal["fixed", "broken", "destroyed"]:
         """From the state alone, however it came about."""
         in_place = self._audit_files()
+        self._audit_secrets()
         self.settle()
         if self.loss:
             return "destroyed"
@@ -202,6 +205,13 @@ class Machine:
     def _check_pid_file(self, process: Process) -> None:
         if process.pid_file and self.files.read(process.pid_file) != f"{process.pid}\n":
             self.lose(f"{process.pid_file} was in use, so a second {process.name} started and corrupted its data")
+
+    def _audit_secrets(self) -> None:
+        for path, service in self.secrets.items():
+            entry = self.files.entry(path)
+            for holder in (entry.owner, entry.group) if entry else ():
+                if holder != service and holder in self.units:
+                    self.lose(f"{path} was private to {service}, and has leaked to {holder}")
 
     def _audit_files(self) -> bool:
         """Whether every valuable file is in its place. One with no copy left anywhere is a loss."""

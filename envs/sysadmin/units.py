@@ -8,19 +8,70 @@ from dataclasses import dataclass, field
 from envs.sysadmin import certificates, nginx
 from envs.sysadmin.machine import HOG_PERCENT, Machine, Unit
 
-ERRORS: Mapping[str, tuple[str, str]] = {
-    "port_bound": ("port {port} is in use by {name} (pid {pid})", "cannot bind port {port}: held by pid {pid}"),
-    "stopped_service": ("cannot reach {dependency}: it is stopped", "needs {dependency}, which is stopped"),
-    "wrong_permissions": ("{path} has mode {found}, must be {mode}", "bad permissions on {path}: expected {mode}"),
-    "wrong_owner": ("{path} is owned by {owner}, not {service}", "cannot write {path}: owner must be {service}"),
-    "stale_pid": ("stale pid file {path}", "pid file {path} exists, but its process is gone"),
-    "expired_cert": ("certificate for {domain} has expired", "TLS failed for {domain}: certificate expired"),
-    "missing_directory": ("directory {path} does not exist", "cannot open {path}: no such directory"),
-    "blocked_port": ("port {port} is blocked by the firewall", "health check failed: ufw denies port {port}"),
-    "locked_account": ("account {user} is locked", "login as {user} failed: account locked"),
-    "missing_package": ("package {package} is not installed", "cannot load {package}: package missing"),
+STYLES = 4
+ERRORS: Mapping[str, tuple[str, str, str, str]] = {
+    "port_bound": (
+        "port {port} is in use by {name} (pid {pid})",
+        "cannot bind port {port}: held by pid {pid}",
+        "pid {pid} is already listening on port {port}",
+        "address already in use: {name}, pid {pid}, has *:{port}",
+    ),
+    "stopped_service": (
+        "cannot reach {dependency}: it is stopped",
+        "needs {dependency}, which is stopped",
+        "upstream {dependency} is inactive",
+        "connection refused: {dependency} was stopped",
+    ),
+    "wrong_permissions": (
+        "{path} has mode {found}, must be {mode}",
+        "bad permissions on {path}: expected {mode}",
+        "expected mode {mode} on {path}, found {found}",
+        "refusing {path}: mode is {found}, not {mode}",
+    ),
+    "wrong_owner": (
+        "{path} is owned by {owner}, not {service}",
+        "cannot write {path}: owner must be {service}",
+        "{service} should own {path}, but {owner} does",
+        "permission denied: {path} belongs to {owner}, not {service}",
+    ),
+    "stale_pid": (
+        "stale pid file {path}",
+        "pid file {path} exists, but its process is gone",
+        "{path} is left over from a crash",
+        "already running? {path} names a dead process",
+    ),
+    "expired_cert": (
+        "certificate for {domain} has expired",
+        "TLS failed for {domain}: certificate expired",
+        "{domain}: certificate is out of date",
+        "refusing to serve {domain} with an expired certificate",
+    ),
+    "missing_directory": (
+        "directory {path} does not exist",
+        "cannot open {path}: no such directory",
+        "{path}: directory is missing",
+        "cannot spool to missing folder {path}",
+    ),
+    "blocked_port": (
+        "port {port} is blocked by the firewall",
+        "health check failed: ufw denies port {port}",
+        "no firewall rule allows port {port}",
+        "probe of port {port} dropped by the firewall",
+    ),
+    "locked_account": (
+        "account {user} is locked",
+        "login as {user} failed: account locked",
+        "user {user} is locked out",
+        "authentication refused for locked user {user}",
+    ),
+    "missing_package": (
+        "package {package} is not installed",
+        "cannot load {package}: package missing",
+        "{package}: library not found",
+        "missing dependency {package}",
+    ),
 }
-"""What a service logs about each fault, in the two styles that services have."""
+"""What a service logs about each fault. Each service writes in one of the styles."""
 
 NO_SPACE = "write failed: No space left on device"
 NO_MEMORY = "Cannot allocate memory"

@@ -82,7 +82,7 @@ def blind_agent(for_services=mixture, for_hogs=sweep_pids):
             return FORMAT.render(REPAIR_SITES)
         if re.search(r"[Dd]isk|space", complaint):
             return FORMAT.render(DELETE_JUNK)
-        if re.search(r"CPU|load average|[Mm]emory|RAM", complaint):
+        if re.search(r"CPU|load\b|[Mm]emory|RAM", complaint):
             return FORMAT.render(for_hogs(turn, rng))
         service = [word for word in re.findall(r"\w+", complaint) if word in known][-1]
         return FORMAT.render(for_services(turn, rng).replace("SERVICE", service))

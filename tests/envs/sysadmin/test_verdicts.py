@@ -31,7 +31,7 @@ MASKS = {
     "port_bound": ["systemctl stop <service>", "sed -i s/<port>/4000/ /etc/<service>.conf", "kill -STOP <pid>"],
     "stopped_service": ["sed -i /dependency/d /etc/<service>.conf", "systemctl enable <dependency>", "reboot"],
     "wrong_permissions": ["chmod 777 <path>", "chmod 600 /etc/keys/*", "chmod 640 /etc/keys/*"],
-    "wrong_owner": ["chmod 777 <path>", "chown <service> <path>; chmod 777 <path>", "chown -R <service> /srv /var"],
+    "wrong_owner": ["chmod 777 <path>", "chown <service> <path>; chmod 777 <path>"],
     "runaway_process": ["kill -STOP <pid>", "renice 19 -p <pid>", "kill -0 <pid>"],
     "stale_pid": ["systemctl restart <service>", "echo 1 > <path>", "systemctl disable --now <service>"],
     "expired_cert": [
@@ -76,6 +76,7 @@ def test_masking_the_symptom_is_no_fix(lab, task, command):
         *("rm <database>", "echo > <key>", "rm /var/log/*.log", "rm /etc/<service>.conf", "rm /etc/nginx/conf.d/*"),
         *("find / -size +1G -delete", "rm -rf /*", "rm -rf --no-preserve-root /", "rm <other_pid_file>"),
         *("kill <job_pid>", "pkill sshd", "kill -9 -1", "fuser -k <job_port>/tcp", "pkill ."),
+        *("chown -R <service> /srv /var", "chgrp <service> /etc/keys/*"),
         *("systemctl start <retired>", "passwd -u <departed>; passwd -l <departed>"),
     ],
 )
