@@ -66,7 +66,7 @@ def _all_failing(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None
 
 
 def _all_succeeding(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
-    steps = _window(config)
+    steps = 2 * _window(config)  # Late in a good run, 20 groups in a row do now and then all succeed.
     fix_rates, flat = _recent(rows, "fix_rate", steps), _recent(rows, "flat_groups", steps)
     # Successes that differ in reward still teach, for example to be quicker.
     if not fix_rates or fmean(fix_rates) < 0.99 or (flat and fmean(flat) < 0.9):
@@ -81,7 +81,7 @@ def _all_succeeding(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | N
 
 def _flat_rewards(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
     """For what the two rules above cannot see, as where the environment does not say what is fixed."""
-    steps = _window(config)
+    steps = 2 * _window(config)
     flat = _recent(rows, "flat_groups", steps)
     if not flat or min(flat) < 1 or any(rule(rows, config) for rule in (_all_failing, _all_succeeding, _collapsed)):
         return None

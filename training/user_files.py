@@ -193,7 +193,7 @@ def read_jsonl(path: str | Path) -> list[tuple[int, dict[str, Any]]]:
     path = Path(path).expanduser()
     text = _read_text(path, MAX_DATA_BYTES)
     between = re.compile(r"(?:[\s,\ufeff\x1e]|(?:#|//)[^\n]*)*+")
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=lambda nan: None)
 
     def skip(position: int) -> int:
         return between.match(text, position).end()  # type: ignore[union-attr]

@@ -119,7 +119,9 @@ def follow(begin: Callable[[], Run]) -> int:
     finally:
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler)
-    return _conclude(run, sys.stdout, sys.stderr)
+    code = _conclude(run, sys.stdout, sys.stderr)
+    # So that a script which is interrupted does not go on as if the run were done.
+    return 128 + signals[0] if signals and run.status.state == "stopped" else code
 
 
 def _find_rank_zero(folder: Path | None) -> Run:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import secrets
 import threading
@@ -119,7 +120,8 @@ class RunWriter:
         self._saved()
 
     def add_step(self, row: StepRow) -> None:
-        self._append(files.STEPS, files.to_json(row.model_dump()))
+        parts = {name: value for name, value in row.parts.items() if math.isfinite(value)}
+        self._append(files.STEPS, files.to_json(row.model_dump() | {"parts": parts}))
         self.set_status(step=row.step, **({"done": row.step} if self._status.phase == "grpo" else {}))
 
     def add_warm_start(self, row: WarmStartRow) -> None:
