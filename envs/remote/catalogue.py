@@ -73,13 +73,13 @@ def number_levels(values: list[Any]) -> dict[int, Any]:
 def read_catalogue(listing: Any) -> Catalogue:
     card = as_dict(listing)
     splits = {
-        split: tasks
+        split: group
         for split, keys in _SPLIT_KEYS.items()
-        if (tasks := next((_tasks(card[key]) for key in keys if as_list(card.get(key))), []))
+        if (group := next((_tasks(card[key]) for key in keys if as_list(card.get(key))), []))
     }
     listed = next((card[key] for key in _LIST_KEYS if isinstance(card.get(key), list | dict)), None)
     found = _tasks(listing if listed is None and not splits else listed)
-    tasks = {task.name: task for task in (*found, *(task for tasks in splits.values() for task in tasks))}
+    tasks = {task.name: task for group in (found, *splits.values()) for task in group}
     catalogue = Catalogue(tasks, levels=number_levels(as_list(card.get("levels"))))
     for split in SPLITS:
         for level, names in as_dict(as_dict(card.get("splits")).get(split)).items():

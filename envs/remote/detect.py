@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from envs.errors import BadInput, Outage, ServerError
-from envs.remote import http_detect, prompt
+from envs.remote import http_detect, prompt, served
 from envs.remote.address import normalise_url
 from envs.remote.catalogue import Catalogue, read_catalogue
 from envs.remote.environment import Findings, RemoteEnvironment
@@ -39,6 +39,8 @@ from envs.remote.websocket import WebSocketDialect
 _HTTP_SESSIONS = 32
 """Servers that keep episodes by id evict old ones without stating a limit, so this many are open at most."""
 _MAX_TURNS = 50
+_LONG_TURNS = 16
+"""For a server that states no limit, and whose episode outlasted the probe."""
 _SAMPLES = 4
 
 
@@ -60,12 +62,14 @@ def detect(
     say("Finding the server's tasks and actions.")
     catalogue = _catalogue(pages)
     listed = len(catalogue.tasks)
-    route = dialect.reset if isinstance(dialect, HttpDialect) else Route("/reset")
+    route = Route("/reset")
+    if isinstance(dialect, HttpDialect):
+        route = dialect.reset
+        http_detect.find_demanded_id(prober, dialect)
     starts = find_arguments(prober, route, catalogue, options.reset_args, pages.route("post", "simulate") is not None)
     first = prober.reset(starts.probing(0))
-    if isinstance(dialect, HttpDialect):
-        http_detect.read_first_reply(dialect, first)
-        prober.view = View(prober.view.hidden, verbatim=dialect.name == "sysadmin-game")
+    if dialect.name == "sysadmin-game":
+        prober.view = View(prober.view.hidden, verbatim=True)
     examples = [options.example_action] if isinstance(options.example_action, dict) else options.example_action or []
     schema, source = _action_schema(prober, pages, starts, first, options, examples)
 
@@ -81,7 +85,11 @@ def detect(
         _try_actions(prober, pages, found, actions)
 
     env = RemoteEnvironment(found, options)
+    if found.long:
+        env.max_turns = _LONG_TURNS
     _describe(env, pages, first, schema, examples, source == "option")
+    if pages.card.get("random_agent") is True and source != "option":
+        env.scripts = {"random": served.random_agent(transport)}
     for reading in (first, *prober.steps):
         env.ledger.learn(reading, is_step=reading is not first)
     return env
@@ -156,14 +164,21 @@ def _try_actions(prober: Prober, pages: Pages, found: Findings, actions: list[di
     """Plays a few plain actions, to learn how they are sent, how they are paid and whether episodes interfere."""
     dialect, start, other = prober.dialect, found.starts.probing(0), found.starts.probing(1, task=-1)
     if isinstance(dialect, HttpDialect):
-        http_detect.find_shape(prober, dialect, start, actions)
-    outcomes = prober.play(start, actions * 2)
-    taken = [action for action, seen in zip(actions * 2, outcomes, strict=False) if isinstance(seen, Reading)]
+        http_detect.find_shape(prober, dialect, start, actions[:_SAMPLES])
+    actions = (actions * 2 * _SAMPLES)[: 2 * _SAMPLES]
+    outcomes = prober.play(start, actions)
+    taken = [action for action, seen in zip(actions, outcomes, strict=False) if isinstance(seen, Reading)]
     steps = [seen for seen in outcomes if isinstance(seen, Reading)]
-    found.control = (start, taken[0]) if isinstance(outcomes[0], Reading) else None
+    # Interference shows best with an action that changes something.
+    moving = [
+        one for one, old, new in zip(taken[1:], steps, steps[1:], strict=False) if prober.look(old) != prober.look(new)
+    ]
+    good = next((one for one in moving[:1] + taken[:1] if isinstance(prober.play(start, [one])[0], Reading)), None)
+    found.control = None if good is None else (start, good)
+    found.long = len(steps) == 2 * _SAMPLES and not steps[-1].done
     found.running_score = _is_running_score(steps)
     found.steady_ids = len({seen.episode_id for seen in steps if not seen.done}) <= 1
-    action = (taken or actions)[0]
+    action = actions[0] if good is None else good
     comparable = found.control is not None
     if isinstance(dialect, WebSocketDialect):
         found.sessions = dialect.count_sessions()
@@ -174,7 +189,9 @@ def _try_actions(prober: Prober, pages: Pages, found: Findings, actions: list[di
         found.sessions = _HTTP_SESSIONS
         if dialect.name == "http-global" and not found.shared_state:
             dialect.name = "http-sessions"
-        found.crashes_on_bad_actions = comparable and isinstance(prober.play(start, [{"?": None}])[0], Crash)
+        found.crashes_on_bad_actions = dialect.name == "openenv-http" or (
+            comparable and isinstance(prober.play(start, [{"?": None}])[0], Crash)
+        )
         http_detect.find_simulate(prober, dialect, pages, start, action)
         found.simulates = dialect.simulate is not None
     if found.shared_state:
@@ -192,7 +209,7 @@ def _keeps_episodes_apart(
     isolated = prober.isolated(start, other, action) if dialect.id_key else False
     apart = (strict or dialect.step.place(*ID_KEYS) is not None) if isolated is None else isolated
     if not strict:
-        http_detect.watch_for_restarts(prober, dialect, pages, start)
+        http_detect.watch_for_restarts(prober, dialect, pages, start, action)
     return apart
 
 
@@ -214,7 +231,7 @@ def _describe(
     """Sets the prompt and the limits of an episode."""
     card, options = pages.card, env.options
     declared = (
-        None if overridden else prompt.declared_format(as_dict(card.get("action_format")), pages.schema.get("action"))
+        None if overridden else served.declared_format(as_dict(card.get("action_format")), pages.schema.get("action"))
     )
     env.action_format = declared or prompt.action_format(schema, examples)
     env.has_schema |= declared is not None
@@ -226,6 +243,9 @@ def _describe(
     env.instructions = options.instructions or (
         prompt.instructions(description, schema, shell) if exact is None else exact
     )
+    listing = first.find(("legal_actions", "valid_actions", "legal_moves"))[0]
+    if listing and not (options.instructions or card or listing in options.hidden_fields):
+        env.instructions += f" Choose from {listing}."
     stated = first.find(("max_steps", "max_turns", "steps_remaining", "remaining_steps"))[1]
     env.max_turns = _whole(card.get("max_turns"), 1000) or _whole(stated, _MAX_TURNS) or env.max_turns
     env.reply_tokens = _whole(card.get("reply_tokens"), 8192) or prompt.reply_tokens(env.action_format)

@@ -35,6 +35,7 @@ class Findings:
     shared_state: bool = False
     simulates: bool = False
     running_score: bool = False
+    long: bool = False
     steady_ids: bool = True
     crashes_on_bad_actions: bool = False
     control: tuple[Start, dict[str, Any]] | None = None
@@ -51,6 +52,8 @@ class RemoteEnvironment(Environment):
         catalogue = found.starts.catalogue
         self._found = found
         self._turn: AbstractContextManager[Any] = threading.RLock() if found.shared_state else nullcontext()
+        # Two threads that reset at once would each skip the start that the other waits for.
+        self._dealing: AbstractContextManager[Any] = threading.Lock() if found.starts.cycle else nullcontext()
         self._open: weakref.WeakSet[_RemoteSession] = weakref.WeakSet()
         self._open_lock = threading.Lock()
         self.ledger = Ledger(options.success_field, options.invalid_reward, found.crashes_on_bad_actions)
@@ -100,7 +103,7 @@ class RemoteEnvironment(Environment):
         return self._found.starts.catalogue.tasks_in(split, level)
 
     def open(self, problem: Problem) -> Session:
-        with self._turn:
+        with self._turn, self._dealing:
             if self.shared_state:
                 # There is one state, and this reset takes it. An older session must fail, not play on in this one.
                 self.close()
@@ -147,7 +150,8 @@ class _RemoteSession(Session):
         env.ledger.learn(self._first, is_step=False)
         text = found.view.text(self._first)
         task = found.starts.catalogue.tasks.get(problem.task)
-        if task and task.description not in text and not found.view.verbatim:
+        told = found.view.verbatim or self._first.find(("task_description",))[0]
+        if task and task.description not in text and not told:
             text = f"{task.description}\n{text}".encode(errors="replace").decode()
         # A reward on reset is not the agent's doing.
         self.start = Step(text, fixed=False if env.ledger.knows_success else None, measures=self._first.measures)

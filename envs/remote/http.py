@@ -37,6 +37,7 @@ class HttpDialect(Dialect):
     id_key: str | None = None
     """The id's name where the routes do not document one."""
     invents_id: bool = False
+    met: bool = False
     state: Route | None = None
     """A route whose answer stays the same between steps, unless the server has restarted."""
     pulse: bool = False
@@ -51,6 +52,19 @@ class HttpDialect(Dialect):
 
     def link(self) -> HttpLink:
         return HttpLink(self)
+
+    def meet(self, reply: Reading) -> None:
+        """Takes the id's name from the first reset, and knows the sysadmin game by its replies."""
+        self.met = True
+        key = reply.find(ID_KEYS)[0]
+        if self.step.open_ended and not self.id_key and self.name != "openenv-http":
+            self.id_key = key
+        if self.id_key and key is None:
+            self.invents_id = True
+        commands = self.step.open_ended or self.step.place("command")
+        if commands and isinstance(reply.raw.get("output"), str) and "episode_id" in as_dict(reply.raw.get("metadata")):
+            self.name, self.shape = "sysadmin-game", "flat"
+            self.delete = self.delete or ("DELETE", Route("/episodes/{episode_id}"))
 
 
 def _shaped(action: dict[str, Any], shape: Shape) -> dict[str, Any]:
@@ -99,6 +113,8 @@ class HttpLink(Link):
             self.episode_id = None
             raise _reset_failure(answer)
         reading = Reading(answer.json)
+        if not self._dialect.met:
+            self._dialect.meet(reading)
         if self._dialect.id_key:
             given = reading.find((self._dialect.id_key, *ID_KEYS))[1]
             self.episode_id = given if isinstance(given, str | int) else self.episode_id
@@ -146,7 +162,8 @@ class HttpLink(Link):
         return self._act(self._dialect.simulate, _shaped(action, self._dialect.simulate_shape))
 
     def _act(self, route: Route, body: dict[str, Any]) -> Reading:
-        given, query = {**self._start.query, **self._start.body}, {}
+        given = {**self._start.query, **self._start.body}
+        query: dict[str, Any] = {}
         for name, where in self._dialect.carried.items():
             if name in given:
                 (body if where == "body" else query)[name] = given[name]

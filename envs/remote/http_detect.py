@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from envs.errors import InvalidAction, Outage, ServerError
 from envs.remote.http import HttpDialect, Shape
-from envs.remote.link import Crash, Start
+from envs.remote.link import Crash, ResetRefused, Start
 from envs.remote.pages import Pages, Route
-from envs.remote.probe import Prober
+from envs.remote.probe import Prober, outcome
 from envs.remote.replies import ID_KEYS, Reading
-from envs.remote.schema import Schema, as_dict, branches, closed, has_fields, without
+from envs.remote.schema import Schema, branches, closed, has_fields, without
 from envs.remote.starts import TASK_KEYS
 from envs.remote.transport import Transport
 
 SHELL_ACTION = closed({"command": {"type": "string"}}, ["command"])
+_CLOCK = re.compile(r'(?i)"\w{0,40}(time|elapsed|seconds|now)\w{0,40}":')
 _NO_SUCH_EPISODE = "00000000-0000-4000-8000-000000000000"
 
 
@@ -63,19 +65,6 @@ def documented_action(dialect: HttpDialect) -> Schema | None:
     return schema if has_fields(schema) else None
 
 
-def read_first_reply(dialect: HttpDialect, reply: Reading) -> None:
-    """Takes the id's name from a reset, and knows the sysadmin game by its replies."""
-    key = reply.find(ID_KEYS)[0]
-    if dialect.step.open_ended and not dialect.id_key and dialect.name != "openenv-http":
-        dialect.id_key = key
-    if dialect.id_key and key is None:
-        dialect.invents_id = True
-    commands = dialect.step.open_ended or dialect.step.place("command")
-    if commands and isinstance(reply.raw.get("output"), str) and "episode_id" in as_dict(reply.raw.get("metadata")):
-        dialect.name, dialect.shape = "sysadmin-game", "flat"
-        dialect.delete = dialect.delete or ("DELETE", Route("/episodes/{episode_id}"))
-
-
 def find_shape(prober: Prober, dialect: HttpDialect, start: Start, actions: list[dict[str, Any]]) -> None:
     """Wrapped or flat, where nothing says. A server that ignores the wrong one without a word is sent both."""
     if _documented_shape(dialect.step) or dialect.name in ("openenv-http", "sysadmin-game"):
@@ -119,28 +108,37 @@ def refuses_unknown_ids(prober: Prober, dialect: HttpDialect, start: Start, acti
     return dialect.id_key is not None and prober.patiently(once)
 
 
-def watch_for_restarts(prober: Prober, dialect: HttpDialect, pages: Pages, start: Start) -> None:
+def watch_for_restarts(
+    prober: Prober, dialect: HttpDialect, pages: Pages, start: Start, action: dict[str, Any]
+) -> None:
     """For a server that would answer from a fresh state: compare `/state` between steps, or else keep a pulse."""
     state = pages.route("get", "state") or (None if pages.openapi else Route("/state"))
 
-    def steady() -> bool:
+    def telling() -> bool:
+        """Whether the state changes with a step, and only with a step. A clock in it would look like a restart."""
         with closing(replace(dialect, state=state).link()) as link:
             link.reset(start)
             first = link.read_state()
-            # A clock in the state would look like a restart on every step.
-            dialect.transport.network.sleep(0.02)
-            return first is not None and first == link.read_state() and not _has_clock(first)
+            if first is None or _CLOCK.search(first) or first != link.read_state():
+                return False
+            outcome(link, action)
+            return link.read_state() not in (first, None)
 
-    if state and prober.patiently(steady):
+    if state and prober.patiently(telling):
         dialect.state = state
     else:
         dialect.pulse = True
 
 
-def _has_clock(state: str) -> bool:
-    return any(
-        f'{word}"' in state or f'"{word}' in state for word in ("elapsed", "uptime", "timestamp", "now", "seconds")
-    )
+def find_demanded_id(prober: Prober, dialect: HttpDialect) -> None:
+    """An undocumented reset may refuse to start until the client invents an id."""
+    if dialect.id_key or not dialect.reset.open_ended:
+        return
+    try:
+        prober.reset(Start())
+    except (ResetRefused, Crash) as refused:
+        dialect.id_key = next((key for key in ID_KEYS if key in str(refused)), None)
+        dialect.invents_id = dialect.id_key is not None
 
 
 def find_simulate(prober: Prober, dialect: HttpDialect, pages: Pages, start: Start, action: dict[str, Any]) -> None:
@@ -159,7 +157,9 @@ def find_simulate(prober: Prober, dialect: HttpDialect, pages: Pages, start: Sta
                 return False
 
     documented = _documented_shape(route)
-    shapes: list[Shape] = [documented] if documented else ["both"] * ("action" not in action) + ["wrapped", "flat"]
+    shapes: list[Shape] = [documented] if documented else ["wrapped", "flat"]
+    if not documented and "action" not in action:
+        shapes.insert(0, "both")
     for shape in shapes:
         if prober.patiently(lambda: scores(shape)):  # noqa: B023 - called before the loop moves on
             dialect.simulate, dialect.simulate_shape = route, shape

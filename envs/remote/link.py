@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,9 @@ class Link(ABC):
     @abstractmethod
     def reset(self, start: Start) -> Reading:
         """Raises ResetRefused or Crash if the server does not like `start`."""
+
+    def resets(self, start: Start, count: int) -> Iterator[Reading]:
+        return (self.reset(start) for _ in range(count))
 
     @abstractmethod
     def step(self, action: dict[str, Any]) -> Reading:

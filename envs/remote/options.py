@@ -11,23 +11,29 @@ from envs.core import Options
 
 
 class RemoteOptions(Options):
-    instructions: str | None = Field(None, max_length=20_000, description="Replaces the server's instructions.")
-    action_schema: dict[str, Any] | None = Field(None, description="The JSON schema of an action.")
+    instructions: str | None = Field(default=None, max_length=20_000, description="Replaces the server's instructions.")
+    action_schema: dict[str, Any] | None = Field(default=None, description="The JSON schema of an action.")
     example_action: dict[str, Any] | list[dict[str, Any]] | None = Field(
-        None, description="One action, or a list with one of each kind, from which a schema is inferred."
+        default=None, description="One action, or a list with one of each kind, from which a schema is inferred."
     )
     reset_args: dict[str, Any] = Field(default_factory=dict, description="Sent with every reset.")
-    hidden_fields: tuple[str, ...] = Field((), description="Observation fields, by name or dotted path, to hide.")
+    hidden_fields: tuple[str, ...] = Field(
+        default=(), description="Observation fields, by name or dotted path, to hide."
+    )
     success_field: str | None = Field(
-        None, description="The dotted path of success in a reply, such as info.solved, or status=won."
+        default=None, description="The dotted path of success in a reply, such as info.solved, or status=won."
     )
-    returns: Literal["sum", "last"] | None = Field(None, description="Whether step rewards add up or the last stands.")
+    returns: Literal["sum", "last"] | None = Field(
+        default=None, description="Whether step rewards add up or the last stands."
+    )
     invalid_reward: float | None = Field(
-        None, allow_inf_nan=False, description="What an invalid reply earns. By default, less than any reward seen."
+        default=None,
+        allow_inf_nan=False,
+        description="What an invalid reply earns. By default, less than any reward seen.",
     )
-    timeout: float = Field(60.0, gt=0, le=3600, description="Seconds allowed for one whole request.")
+    timeout: float = Field(default=60.0, gt=0, le=3600, description="Seconds allowed for one whole request.")
     sequence_length: int = Field(
-        64, ge=2, le=4096, description="How many problems to use from a server that advances with each reset."
+        default=64, ge=2, le=4096, description="How many problems to use from a server that advances with each reset."
     )
 
     @field_validator("instructions", "success_field", "returns", "invalid_reward", mode="before")

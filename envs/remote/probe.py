@@ -55,7 +55,7 @@ class Prober:
     def resets(self, start: Start, count: int) -> list[Reading]:
         """`count` resets in a row, over one link."""
         with closing(self.patiently(self.dialect.link)) as link:
-            return [link.reset(start) for _ in range(count)]
+            return list(link.resets(start, count))
 
     def reset(self, start: Start) -> Reading:
         return self.patiently(lambda: self.resets(start, 1))[0]

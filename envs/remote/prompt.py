@@ -8,7 +8,7 @@ from typing import Any
 
 from envs.actions import ActionFormat, JsonAction, TaggedText
 from envs.errors import ServerError
-from envs.remote.schema import Schema, as_dict, branches, has_fields
+from envs.remote.schema import Schema, branches, has_fields
 
 MAX_HINT_CHARS = 20_000
 _MAX_INSTRUCTION_CHARS = 20_000
@@ -37,33 +37,6 @@ def action_format(schema: Schema | None, examples: list[dict[str, Any]]) -> Acti
             f"Describing an action takes over {MAX_HINT_CHARS} characters. Give a smaller `action_schema`."
         )
     return JsonAction(_bare(schema), hint)
-
-
-def declared_format(declared: dict[str, Any], schema: Any) -> ActionFormat | None:
-    """The format that a `gymdeck serve` server states, exactly as it is in process."""
-    if isinstance(declared.get("tag"), str) and isinstance(declared.get("field"), str):
-        return TaggedText(declared["tag"], declared["field"], bool(declared.get("plain")))
-    schema, hint = as_dict(declared.get("schema") or schema), declared.get("hint")
-    if not declared or not _safe(schema) or len(str(hint or schema)) > MAX_HINT_CHARS:
-        return None
-    return JsonAction(schema, hint if isinstance(hint, str) else None)
-
-
-def _safe(schema: Schema) -> bool:
-    """Whether a schema can be used as it came. References can loop or explode, and a pattern can take for ever."""
-    from jsonschema import Draft202012Validator, SchemaError
-
-    text = json.dumps(schema)
-    if not schema or len(text) > 5 * MAX_HINT_CHARS or re.search(r'"(\$\w*[rR]ef|patternProperties)":', text):
-        return False
-    patterns = re.findall(r'"pattern": "((?:[^"\\]|\\.)*)"', text)
-    if any(re.search(r"\)[*+{]", pattern) or len(re.findall(r"[*+{]", pattern)) > 3 for pattern in patterns):
-        return False
-    try:
-        Draft202012Validator.check_schema(schema)
-    except (SchemaError, RecursionError):
-        return False
-    return True
 
 
 def instructions(description: Any, schema: Schema | None, shell: bool) -> str:

@@ -11,13 +11,13 @@ from dataclasses import replace
 from envs.errors import BadInput, Outage, ServerError
 from envs.remote.address import is_loopback, is_space_app, space_id
 from envs.remote.network import Credential, Network, origin
-from envs.remote.transport import Answer, Line, Transport
+from envs.remote.transport import Answer, Late, Line, Transport
 
 _SPACE_WAIT_SECONDS = 600
-_OTHER_WAIT_SECONDS = 30
+_OTHER_WAIT_SECONDS = 60
 _POLL_SECONDS = 5
 _SPACE_PORTS = (80, 443, 8080)
-_WAKING = re.compile(r"(?i)space is (starting|building|sleeping|restarting)|(preparing|starting|building) space|waking")
+_WAKING = re.compile(r"(?i)\b(starting|building|sleeping|restarting|preparing|waking|booting)\b")
 _PAUSED = "This Space is paused. Its owner can restart it from its settings; or duplicate it, and paste your copy."
 _CRASHED = "This Space has crashed or failed to build. Its logs say why; or duplicate it, and paste your copy."
 
@@ -63,29 +63,41 @@ def _space_app(space: str, credential: str | None, network: Network) -> str:
 
 
 def _wait(transport: Transport, say: Callable[[str], None]) -> Answer:
-    space = is_space_app(transport.base)
-    limit, waited = _SPACE_WAIT_SECONDS if space else _OTHER_WAIT_SECONDS, 0.0
+    space, waited = is_space_app(transport.base), 0.0
     while True:
-        answer = _health(transport)
-        page = answer.text if space and answer.json is None else ""
-        if answer.status == 503 and re.search(r"(?i)\bpaused\b", page):
+        try:
+            answer = _health(transport)
+        except Late:
+            if not space:
+                raise
+            answer, waited = Answer(504, {}, "", None, transport.base), waited + transport.timeout
+        page = answer.text if answer.json is None else ""
+        space |= bool(re.search(r"\b[Ss]pace\b(?!-)", page) and (_WAKING.search(page) or answer.status == 503))
+        if space and answer.status == 503 and re.search(r"(?i)\bpaused\b", page):
             raise ServerError(_PAUSED)
-        if answer.status == 503 and re.search(r"(?i)(runtime|build|configuration|is in) error", page):
+        if space and answer.status == 503 and re.search(r"(?i)(runtime|build|configuration|is in) error", page):
             raise ServerError(_CRASHED)
         try:
             answer.raise_for_gateway()
-            if not _WAKING.search(page):
+            if not (answer.ok and "<" in page and (space or _WAKING.search(page)) and _only_pages(transport)):
                 return answer
-            pause = float(_POLL_SECONDS)
+            reason = Outage("The server shows only a waiting page. Open its address in a browser to see why.")
         except Outage as outage:
-            pause = max(outage.retry_after or _POLL_SECONDS, 1)
-            if "ngrok-error-code" in answer.headers or (waited + pause > limit and not space):
-                raise
-        if waited + pause > limit:
-            raise Outage(f"The Space did not wake in {limit // 60} minutes. Open its page to see why, then try again.")
+            reason = outage
+        pause = max(reason.retry_after or _POLL_SECONDS, 1)
+        if space and waited + pause > _SPACE_WAIT_SECONDS:
+            raise Outage(f"The Space did not wake in {_SPACE_WAIT_SECONDS // 60} minutes. Open its page to see why.")
+        if "ngrok-error-code" in answer.headers or (not space and waited + pause > _OTHER_WAIT_SECONDS):
+            raise reason
         say(f"Waiting for the {'Space to wake' if space else 'server to be ready'} ({waited:.0f} s so far).")
         transport.network.sleep(pause)
         waited += pause
+
+
+def _only_pages(transport: Transport) -> bool:
+    """A running server may show its front page for any unknown path, but it has JSON somewhere."""
+    with closing(Line(transport)) as line:
+        return line.get("/openapi.json").json is None and line.request("POST", "/reset", {}).json is None
 
 
 def _health(transport: Transport) -> Answer:

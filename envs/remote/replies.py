@@ -10,7 +10,7 @@ from typing import Any
 from envs.errors import ServerError
 from envs.remote.schema import as_dict, as_list, is_number
 
-ID_KEYS = ("session_id", "episode_id", "env_id", "game_id", "sessionId", "episodeId", "instance_id")
+ID_KEYS = ("session_id", "episode_id", "env_id", "game_id", "sessionId", "episodeId")
 MAX_REWARD = 1e12
 _OBSERVATION_KEYS = ("observation", "obs", "state", "initial_observation", "next_state")
 _BESIDE_OBSERVATION = ("instructions", "instruction", "task_description", "prompt", "goal", "metadata")

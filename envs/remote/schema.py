@@ -19,7 +19,12 @@ _LARGEST_SIZE = 256
 """Larger size limits make large grammars, and are left to the server."""
 _TYPES = {
     **{name: name for name in ("string", "integer", "number", "boolean", "array", "object", "null")},
-    **{"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"},
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
 }
 _WORD = r"""['"`]?[\w-]+['"`]?"""
 _ANNOUNCED = re.compile(
@@ -28,6 +33,7 @@ _ANNOUNCED = re.compile(
 )
 _PIPED = re.compile(rf"(?:^|:\s*)({_WORD}(?:\s*\|\s*{_WORD})+)\s*(?:\.(?!\.)|$)")
 _OPEN_ENDED = re.compile(r"(?i)\be\.g\b|\bsuch as\b|\betc\b|\bexample|\.\.\.")
+_SPAN = re.compile(r"\((\d{1,4})(?: to |-)(\d{1,4})\)")
 _ALTERNATIVES = re.compile(r"\^\((?:\?:)?([\w-]+(?:\|[\w-]+)+)\)\$")
 
 
@@ -49,7 +55,7 @@ def simplify(schema: Any, document: Any = None) -> Schema:
 
 
 def from_description(value: Any) -> Schema | None:
-    """A schema from a server's own account of an action: a JSON schema, a map of fields, or either as text."""
+    """A schema from a server's own account of an action: a JSON schema, or a map of fields."""
     value = as_dict(value)
     if {"properties", "anyOf", "oneOf", "allOf", "$ref"} & value.keys():
         schema = simplify(value)
@@ -228,6 +234,10 @@ class _Simplifier:
             return closed(fields, as_list(raw.get("required")) + tags)
         if kind == "array" and isinstance(raw.get("items"), dict):
             schema["items"] = self.node(raw["items"], (*trail, ""))
+        if kind == "integer" and (span := _SPAN.search(description)) and not _OPEN_ENDED.search(description):
+            low, high = int(span[1]), int(span[2])
+            if low < high and not raw.keys() & set(_BOUNDS) and raw.get("default", low) in range(low, high + 1):
+                schema |= {"minimum": low, "maximum": high}
         if kind in ("integer", "number"):
             schema |= {key: raw[key] for key in _BOUNDS if is_number(raw.get(key))}
         if kind in ("string", "array"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -83,9 +84,8 @@ class Starts:
                 if key_of(view.text(reading := link.reset(start))) == wanted:
                     return reading
             raise Outage("The server no longer cycles through the problems that it had. Connect to it again.")
-        for _ in range(self._pick(self.positions, problem) if self.positions else 0):
-            link.reset(start)
-        return link.reset(start)
+        count = 1 + (self._pick(self.positions, problem) if self.positions else 0)
+        return deque(link.resets(start, count), maxlen=1)[0]
 
 
 def find_arguments(prober: Prober, route: Route, catalogue: Catalogue, given: dict[str, Any], by_level: bool) -> Starts:

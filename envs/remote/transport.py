@@ -21,7 +21,7 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 from requests.cookies import RequestsCookieJar
-from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
 from websockets.sync.client import connect
 
 from envs.errors import Outage, ServerError
@@ -41,6 +41,10 @@ _TOO_LONG = f"The server sent a reply of more than {MAX_REPLY_BYTES // 2**20} MB
 
 class NoSocket(ServerError):
     """The server answered, and has no WebSocket at that path."""
+
+
+class Late(Outage):
+    """No whole reply came in the time allowed."""
 
 
 def decode(text: str) -> Any:
@@ -143,7 +147,7 @@ class Transport:
             causes.append(error)
             error = error.__cause__ or error.__context__
         if late or any(isinstance(cause, TimeoutError) for cause in causes):
-            return Outage(f"The server gave no whole reply in {self.timeout:g} s. If it is slow, raise `timeout`.")
+            return Late(f"The server gave no whole reply in {self.timeout:g} s. If it is slow, raise `timeout`.")
         if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
             return ServerError("The server's certificate is not trusted. Name its authority's file in SSL_CERT_FILE.")
         if any(isinstance(cause, ssl.SSLError) and "WRONG_VERSION" in str(cause) for cause in causes):
@@ -157,7 +161,9 @@ class Transport:
 
 
 def _authorities() -> str:
-    return os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or requests.certs.where()
+    return (
+        os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or requests.utils.DEFAULT_CA_BUNDLE_PATH
+    )
 
 
 class _Wire:
@@ -316,9 +322,9 @@ class Socket:
         for _ in range(_MAX_REDIRECTS + 1):
             try:
                 return self._stack.enter_context(self._handshake(url))
-            except (InvalidStatus, ValueError) as error:
-                # The library declines to follow a redirect on a socket of ours, with a ValueError.
-                refusal = error if isinstance(error, InvalidStatus) else error.__cause__
+            except (InvalidStatus, InvalidURI, ValueError) as error:
+                # The library will not follow a redirect on a socket of ours, and raises while handling it.
+                refusal = error if isinstance(error, InvalidStatus) else error.__context__
                 if not isinstance(refusal, InvalidStatus):
                     raise NoSocket("its handshake was malformed") from None
                 status = refusal.response.status_code
@@ -362,11 +368,13 @@ class Socket:
         sock.settimeout(None)
         return sock
 
-    def ask(self, message: Any, timeout: float | None = None) -> Any:
+    def ask(self, message: Any, timeout: float | None = None, copies: int = 1) -> Any:
+        """Sends `copies` of a message, and reads one reply."""
         with self._wire.deadline(timeout):
             # A server at capacity says so and closes before our first message, so read even if sending fails.
             with suppress(ConnectionClosed):
-                self._socket.send(json.dumps(message))
+                for _ in range(copies):
+                    self._socket.send(json.dumps(message))
             reply = self._socket.recv()
         return decode(self._transport.scrub(reply if isinstance(reply, str) else reply.decode(errors="replace")))
 

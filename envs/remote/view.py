@@ -26,9 +26,10 @@ _RANDOM_TEXT = re.compile(
     r"|(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:?\d\d)?"
     r"|(?<![0-9a-z])[0-9a-f]{8,64}(?![0-9a-z])"
 )
+_PLAIN_NAMES = ("observation", "output", "message", "result", "text", "question", "prompt")
+"""Names that add nothing to a field shown alone."""
 _SHORT = 40
 """Values up to this many characters are repeated on every turn. Longer ones are shown only when they change."""
-_SHORTEST_ID = 8
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,18 @@ class View:
     def fields(self, reading: Reading) -> dict[str, Any]:
         output = reading.output if self.verbatim else None
         seen = reading.observation if output is None else {"output": output}
-        return self._clean(seen, (), str(reading.episode_id or ""))
+        episode = str(reading.episode_id)
+        return self._clean(seen, (), episode if _RANDOM_TEXT.search(episode) else "")
 
     def text(self, reading: Reading, before: Reading | None = None) -> str:
         fields = self.fields(reading)
         if self.verbatim and reading.output is not None:
             return _printable(fields.get("output", ""))
         lines = _lines(fields)
-        if len(lines) == 1 and isinstance(only := next(iter(fields.values())), str):
-            return _printable(only)
+        if len(lines) == 1:
+            ((name, only),) = lines.items()
+            if name in _PLAIN_NAMES or (len(fields) == 1 and isinstance(fields.get(name), str)):
+                return _printable(only)
         old = _lines(self.fields(before)) if before else {}
         news = {name: text for name, text in lines.items() if len(text) <= _SHORT or old.get(name) != text}
         text = "\n".join(f"{name}:{chr(10) if chr(10) in text else ' '}{text}" for name, text in news.items())
@@ -64,7 +68,7 @@ class View:
             return {name: self._clean(item, (*path, name), episode) for name, item in shown}
         if isinstance(value, list):
             return [self._clean(item, path, episode) for item in value]
-        if isinstance(value, str) and len(episode) >= _SHORTEST_ID:
+        if isinstance(value, str) and episode:
             value = value.replace(episode, "...")
         return _RANDOM_TEXT.sub("...", value) if isinstance(value, str) and path in self.masked else value
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,13 @@ from envs.errors import InvalidAction, Outage, ServerError
 from envs.remote.link import Crash, Dialect, FatalRefusal, Link, ResetRefused, Start, refusal
 from envs.remote.replies import Reading, complaint
 from envs.remote.schema import Schema, as_dict, as_list, closed, is_number, simplify
-from envs.remote.transport import Line, NoSocket, Socket, Transport
+from envs.remote.served import REFUSED, post
+from envs.remote.transport import NoSocket, Socket, Transport
 
 MAX_SESSIONS = 16
 """How many sockets are tried at once, and so the most that are used, on a server that states no limit."""
 _GREETING_SECONDS = 3.0
-_REFUSED = "REFUSED: "
-"""How `gymdeck serve` marks an environment's own refusal."""
+_BATCH = 32
 
 
 class _Full(Outage):
@@ -84,13 +85,13 @@ class _SocketLink(Link):
         self._healthy = True
         self._episode_id: Any = None
 
-    def _ask(self, message: dict[str, Any], timeout: float | None = None) -> tuple[str, Any]:
+    def _ask(self, message: dict[str, Any], timeout: float | None = None, copies: int = 1) -> tuple[str, Any]:
         """The reply's type, or its error code, and its data."""
         if not self._healthy:
             # A late answer to an earlier message would be taken for this one's.
             raise Outage("The connection to the server was lost. Check that it is running.")
         self._healthy = False
-        reply = as_dict(self._socket.ask(message, timeout))
+        reply = as_dict(self._socket.ask(message, timeout, copies))
         kind, data = reply.get("type"), reply.get("data")
         if kind not in ("observation", "state", "error") or not isinstance(data, dict):
             raise NoSocket("The server's /ws answered with something other than an OpenEnv message.")
@@ -105,8 +106,17 @@ class _SocketLink(Link):
     def ask_state(self, timeout: float | None = None) -> None:
         self._ask({"type": "state"}, timeout)
 
-    def reset(self, start: Start) -> Reading:
-        kind, data = self._ask({"type": "reset", "data": {**start.query, **start.body}})
+    def resets(self, start: Start, count: int) -> Iterator[Reading]:
+        """Sent in batches, so that skipping ahead in a sequence costs a few round trips and not one a reset."""
+        for done in range(count):
+            try:
+                yield self.reset(start, copies=0 if done % _BATCH else min(_BATCH, count - done))
+            except ServerError:
+                self._healthy &= count == 1  # Unread replies would be taken for later ones.
+                raise
+
+    def reset(self, start: Start, copies: int = 1) -> Reading:
+        kind, data = self._ask({"type": "reset", "data": {**start.query, **start.body}}, copies=copies)
         if kind == "VALIDATION_ERROR":
             raise ResetRefused(f"The server refused to reset. Check `reset_args`. It said: {complaint(data)}")
         if kind != "observation":
@@ -121,11 +131,13 @@ class _SocketLink(Link):
         if kind == "observation":
             return _tool_reading(data) if calling else Reading(data)
         message, said = str(data.get("message")), complaint(data)
-        if self._dialect.exact and message.startswith(_REFUSED):
-            raise InvalidAction(message.removeprefix(_REFUSED))
-        if kind in ("VALIDATION_ERROR", "EXECUTION_ERROR"):
+        if self._dialect.exact and message.startswith(REFUSED):
+            raise InvalidAction(message.removeprefix(REFUSED))
+        if kind == "VALIDATION_ERROR":
+            raise InvalidAction(f"The server refused that action. {said}")
+        if kind == "EXECUTION_ERROR":
             error = refusal(said)
-            if self._dialect.exact and kind == "EXECUTION_ERROR" and not isinstance(error, Outage):
+            if self._dialect.exact and not isinstance(error, Outage):
                 raise ServerError(f"The served environment failed: {said}")
             raise error
         self._healthy = False
@@ -135,19 +147,11 @@ class _SocketLink(Link):
         raise Outage(f"The server ended the session: {said}")
 
     def simulate(self, action: dict[str, Any]) -> Reading:
-        with closing(Line(self._dialect.transport)) as line:
-            answer = line.request("POST", "/simulate", {"action": action, "episode_id": self._episode_id})
-        answer.raise_for_gateway()
-        said = complaint(answer.json)
-        if answer.status in (400, 422):
-            raise InvalidAction(said.removeprefix(_REFUSED))
-        if not answer.ok or answer.json is None:
-            raise Outage(f"The server could not simulate that action ({answer.status}). {said}")
-        return Reading(answer.json)
+        return Reading(post(self._dialect.transport, "/simulate", {"action": action, "episode_id": self._episode_id}))
 
     def close(self) -> None:
         if self._healthy:
-            # The server frees the session and then hangs up. Waiting for that keeps the next episode from finding it full.
+            # The server frees the session, then hangs up. Without waiting, the next episode could find it full.
             with suppress(ServerError):
                 self._ask({"type": "close"}, _GREETING_SECONDS)
         self._healthy = False
