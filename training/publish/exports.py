@@ -15,12 +15,13 @@ from typing import Any
 
 from envs.core import Transcript
 from envs.errors import BadInput, GymdeckError, unknown
-from training import report
+from training import hardware, report
 from training.pairs import pairs_from_run
 from training.publish.card import write_card
 from training.publish.weights import weights_of
 from training.report import privacy
 from training.runs import EpisodeEntry, Run, files
+from training.runs.launch import source_path
 
 EXPORTS: Mapping[str, str] = MappingProxyType(
     {
@@ -61,9 +62,8 @@ def _model(run: Run, merged: bool, draft: Path, target: Path) -> None:
 
 
 def _merge(adapter: Path, out: Path, precision: str) -> None:
-    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # A live run may need all of the GPU.
-    if ((source := Path(__file__).parents[2]) / "pyproject.toml").exists():  # A checkout need not be installed.
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), variables.get("PYTHONPATH")]))
+    # On the CPU, since a live run may need all of the GPU.
+    variables = hardware.thread_settings() | dict(os.environ) | source_path() | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-P", "-m", "training.publish.merge", str(adapter), str(out), precision]
     ended = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if ended.returncode:

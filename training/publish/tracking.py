@@ -42,7 +42,7 @@ def _start(writer: RunWriter) -> Any:
             name=config.wandb_run_name or writer.run.name,
             id=f"gymdeck-{writer.run.id}",
             resume="allow",
-            dir=os.environ.get("WANDB_DIR") or writer.path,
+            dir=os.environ.get("WANDB_DIR") or writer.path / ".wandb",  # Lasting storage skips dot folders.
             config={"gymdeck": privacy.public_config(config)},
             settings=private,
         )

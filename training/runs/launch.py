@@ -33,13 +33,19 @@ def _command(run: Run) -> list[str]:
     return [*python, "accelerate.commands.launch", *flags.split(), WORKER, str(run.path)]
 
 
+def source_path() -> dict[str, str]:
+    """The variable by which a child, started with `python -P`, finds a checkout that is not installed."""
+    source = Path(__file__).parents[2]
+    if not (source / "pyproject.toml").exists():
+        return {}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(source), os.environ.get("PYTHONPATH")]))}
+
+
 def _environment(run: Run, credential: str | None) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     variables |= {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1", "PYTHONIOENCODING": "utf-8:replace"}
     variables = hardware.thread_settings(run.config.processes) | variables
-    source = Path(__file__).parents[2]
-    if (source / "pyproject.toml").exists():  # A checkout need not be installed.
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), variables.get("PYTHONPATH")]))
+    variables |= source_path()
     if run.config.processes > 1:
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
         variables = ({"GLOO_SOCKET_IFNAME": loopback} if loopback else {}) | variables
