@@ -44,8 +44,9 @@ def name_settings(settings: Mapping[Any, Any]) -> dict[str, Any]:
         name = setting_name(key)
         if value is None or (isinstance(value, str) and not value.strip()):
             continue
-        if named.setdefault(name, value) != value:
+        if name in named and named[name] != value:
             raise BadInput(f"The setting {name} is given twice, with different values. Keep one.")
+        named[name] = value
     return named
 
 

@@ -51,7 +51,11 @@ def _read_text(path: Path, limit: int) -> str:
         raise BadInput(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in text:
         raise BadInput(f"{path} is not UTF-8 text. Save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    # Copied from a chat or a README with its fence. The lines keep their numbers.
+    if (fence := re.match(r"(\s*+)```\w*", text)) and text.rstrip().endswith("\n```"):
+        return fence[1] + text.rstrip()[fence.end() : -3]
+    return text
 
 
 def _check_size(data: Any, most: float = float("inf")) -> None:
@@ -100,12 +104,16 @@ class _Yaml(yaml.SafeLoader):
             raise ValueError(f"it holds more than {MAX_CONFIG_VALUES:,} values")
 
 
-def _parse_json(text: str) -> Any:
+def _strict_json(text: str) -> str:
     """Comments and trailing commas are blanked out, which keeps the line numbers of errors."""
     string, comment = r'"(?:[^"\\\n]|\\.)*+"?', r"//[^\n]*|/\*.*?(?:\*/|\Z)"
     for extra in (comment, r",(?=\s*+[}\]])"):
         text = re.sub(f"({string})|{extra}", lambda found: found[1] or re.sub(r"\S", " ", found[0]), text, flags=re.S)
-    return json.loads(text, object_pairs_hook=_without_repeats)
+    return text
+
+
+def _parse_json(text: str) -> Any:
+    return json.loads(_strict_json(text), object_pairs_hook=_without_repeats)
 
 
 def _parse_yaml(text: str) -> Any:
@@ -139,6 +147,10 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
     """The table in a TOML, JSON or YAML file. A run's own config.json will do."""
     path = Path(path).expanduser()
     text = _read_text(path, MAX_CONFIG_BYTES)
+    if not text.strip():
+        raise BadInput(f"{path} is empty. Write settings in it, or leave it out.")
+    # Web pages put no-break spaces in indentation and around a key's = or colon.
+    text = re.sub(r"(?m)^[^\S\n]*+(?:[\w\"'-]++[^\S\n]*+[:=][^\S\n]*)?", lambda key: key[0].replace("\xa0", " "), text)
     syntax = _syntax_of(path, text)
     try:
         data = {"TOML": tomllib.loads, "JSON": _parse_json, "YAML": _parse_yaml}[syntax](text)
@@ -192,6 +204,8 @@ def read_jsonl(path: str | Path) -> list[tuple[int, dict[str, Any]]]:
     """
     path = Path(path).expanduser()
     text = _read_text(path, MAX_DATA_BYTES)
+    if re.search(r",\s*+[}\]]", text):
+        text = _strict_json(text)
     between = re.compile(r"(?:[\s,\ufeff\x1e]|(?:#|//)[^\n]*)*+")
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=lambda nan: None)
 

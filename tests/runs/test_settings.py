@@ -51,7 +51,7 @@ def test_settings_are_read_as_people_write_them(key, written, name, value):
         ({"group_size": 1}, "at least 2, because"),
         ({"steps": True}, "steps: must be a number"),
         ({"steps": 2.5}, "steps"),
-        ({"learning_rate": "nan"}, "finite"),
+        ({"learning_rate": float("nan")}, "finite"),
         ({"learning_rate": "0,001"}, "learning_rate.*'0,001'"),
         ({"steps": 1, "Steps": 2}, "given twice"),
         ({"engine": "fast"}, "'tree' or 'plain'"),

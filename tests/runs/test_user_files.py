@@ -38,6 +38,18 @@ def test_a_config_loads_the_same_however_it_was_saved(saved, name, encoding, new
     assert make_config(read_settings(saved("no-suffix", content))) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.toml", "```toml\nsteps\xa0=\xa03\n```\n"),
+        ("a.yaml", "\n```\n\xa0\xa0steps:\xa03\n```"),
+        ("a.json", '```json\n{\n\xa0"steps":\xa03}\n```'),
+    ],
+)
+def test_a_config_pasted_from_a_web_page_loads(saved, name, content):
+    assert read_config_file(saved(name, content)) == {"steps": 3}
+
+
 def test_yaml_numbers_are_numbers_inside_options_too(saved):
     path = saved("run.yaml", "env_options: {cost: 1e-3, when: 2026-01-02, at: 1:30, id: '007'}")
     assert read_config_file(path)["env_options"] == {"cost": 0.001, "when": "2026-01-02", "at": "1:30", "id": "007"}
@@ -69,6 +81,7 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1}, ' * 9}]
         ("a.toml", "#" * (MAX_CONFIG_BYTES + 1), "larger than 256 KiB"),
         ("a.toml", b'steps = 1\ntask = "caf\xe9"', "line 2: this is not UTF-8"),
         ("a.json", '{"format": 2}', "format 2"),
+        ("a.toml", " \n", "is empty"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -117,6 +130,11 @@ def test_rows_keep_their_values_and_line_numbers(saved, rows, newline, encoding)
     ]
     read = read_jsonl(saved("a.jsonl", newline.join(lines).encode(encoding)))
     assert read == [(1 + at * newline.count("\n"), row) for at, row in enumerate(rows)]
+
+
+def test_fenced_rows_with_trailing_commas_keep_their_text(saved):
+    content = '```jsonl\n{"a": "x,] // y", "b": NaN,}\n```'
+    assert read_jsonl(saved("a.jsonl", content)) == [(2, {"a": "x,] // y", "b": None})]
 
 
 def test_a_json_list_is_read_as_rows(saved):
