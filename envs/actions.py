@@ -22,7 +22,8 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\r?\n)?(.*?)```", re.DOTALL)
 _INLINE_CODE = re.compile(r"`([^`\n]+)`")
 _SHELL_PROMPT = re.compile(r"^[ \t]*\$[ \t]+(\S.*)$", re.MULTILINE)
-_OBJECT_START = re.compile(r'\{\s*["}]')
+# Also the start of a Python or JavaScript literal, so that what is nested in one is not mistaken for the action.
+_OBJECT_START = re.compile(r"""\{\s*(?:["'}]|\w+\s*:)""")
 _MAX_JSON_STARTS = 64
 
 
@@ -79,6 +80,8 @@ class TaggedText(ActionFormat):
         if found is None and self._opening.search(text):
             # Half an action may mean something else entirely: `rm -r /var` cut from `rm -r /var/tmp/x`.
             raise InvalidAction(f"The closing </{self.tag}> is missing. {self.describe()}")
+        if found is None and "```" in text and fenced(text) is None:
+            raise InvalidAction(f"The code block is not closed. {self.describe()}")
         if found is None:
             found = fenced(text) or self._inline(text) or self._bare(text)
         action = found.strip()
@@ -135,10 +138,14 @@ class JsonAction(ActionFormat):
         from jsonschema.exceptions import best_match
 
         try:
+            json.dumps(action, ensure_ascii=False, allow_nan=False).encode()
             error = best_match(self._validator.iter_errors(action))
         except RecursionError:
             raise InvalidAction("Invalid action: it is nested too deeply.") from None
+        except ValueError:
+            raise InvalidAction("Invalid action: it holds NaN, an infinity or half a character.") from None
         if error is not None:
+            error = _in_named_branch(error)
             where = ".".join(map(str, error.absolute_path))
             raise InvalidAction(f"Invalid action: {where + ': ' if where else ''}{error.message[:200]}")
         return action
@@ -159,6 +166,29 @@ class JsonAction(ActionFormat):
 
         # An empty registry: a server's schema must not make us fetch the addresses in its `$ref`s.
         return Draft202012Validator(self.schema, registry=Registry())
+
+
+def _in_named_branch(error: Any) -> Any:
+    """For a union of tools, the fault in the tool that the action names, rather than "fits none of them"."""
+    from jsonschema.exceptions import ValidationError
+
+    while error.parent is not None:
+        error = error.parent
+    while error.context:
+        names = [one for one in error.context if _is_name(one)]
+        others = {one.schema_path[0] for one in names}
+        meant = [one for one in error.context if one.schema_path[0] not in others]
+        if not meant:
+            allowed = [one.validator_value[0] if one.validator == "enum" else one.validator_value for one in names]
+            return ValidationError(f"{names[0].instance!r} is not one of {allowed}", path=names[0].absolute_path)
+        error = max(meant, key=lambda one: (len(one.path), one.validator != "type"))
+    return error
+
+
+def _is_name(error: Any) -> bool:
+    return len(error.path) == 1 and (
+        error.validator == "const" or (error.validator == "enum" and len(error.validator_value) == 1)
+    )
 
 
 def _finite(text: str) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, median
@@ -13,6 +15,7 @@ from envs.core import End, Environment, Episode
 from envs.probes import LONG_EPISODE, Probes, gains
 from envs.serve.wire import wire_schema
 
+_CLOSED_FIELD = re.compile(r'"(enum|const|integer|number|boolean)"')
 _AGENTS = ("expert", "random", "constant", "repeating", "nonsense")
 
 
@@ -60,11 +63,13 @@ def check(env: Environment) -> CheckReport:
     while not _has_signal(probes) and probes.explore():
         pass
     ended = any(episode.end is End.DONE for episode in probes.episodes)
-    ending_turn = None if ended else probes.ending_turn()
+    # Where every action is refused, nothing can be said about how episodes end.
+    endless = bool(probes.step_seconds) and not ended
+    ending_turn = probes.ending_turn() if endless else None
 
     messages = {
         "flat_reward": _flat_reward(probes),
-        "never_ends": None if ended or ending_turn else _never_ends(probes),
+        "never_ends": _never_ends(probes) if endless and not ending_turn else None,
         "repeat_pays": _repeat_pays(probes),
         "nonsense_pays": _nonsense_pays(probes),
         "single_problem": _SINGLE_PROBLEM if single else None,
@@ -121,8 +126,10 @@ def _variety(probes: Probes) -> tuple[str, bool]:
     if told is None and not env.repeatable:
         return "random", False
     # A server's client has compared starts already, and knows to look past the ids in them.
-    if (told is None and len(set(probes.starts(probes.seeds()))) > 1) or probes.hidden_variety():
-        return told or "seeded", False
+    if told is None and len(set(probes.starts(probes.seeds()))) > 1:
+        return "seeded", False
+    if hidden := probes.hidden_variety():
+        return "seeded" if hidden == "seeded" else "fixed", False
     kinds = {(problem.task, problem.level): problem for problem in map(probes.problem, range(4))}
     return "fixed", len(kinds) == 1 or len(set(probes.starts(list(kinds.values())))) == 1
 
@@ -213,13 +220,18 @@ def _nonsense_pays(probes: Probes) -> str | None:
         return f"{said} counted as a success in {successes} of {len(nonsense)} episodes. {remedy}"
     if fmean((episode.reward or 0.0) > 0 for episode in nonsense) < 0.75:
         return None
+    assured = earned
+    if _CLOSED_FIELD.search(json.dumps(probes.env.action_format.schema)):
+        # Beside the gibberish stands a real choice, which is sometimes right. Count only what even poor ones earn.
+        steps = sorted(gain for episode in nonsense for gain in gains(episode, probes.env.returns))
+        assured = min(earned, steps[len(steps) // 4] * len(steps) / len(nonsense))
     if expert:
-        best, who, pays = _mean_reward(expert), "the expert", earned > _mean_reward(expert) / 3
+        best, who, pays = _mean_reward(expert), "the expert", assured > max(_mean_reward(expert) / 3, 0)
     else:
         tries = [*probes.played["random"], *probes.played["constant"]]
         best = fmean(max(one.reward or 0.0 for one in tries if one.problem == e.problem) for e in nonsense)
         # Nobody here solved anything, perhaps, and then a small reward for good form is the best seen.
-        who, pays = "the best of the other agents", earned >= max(best / 2, 0.2)
+        who, pays = "the best of the other agents", assured >= max(best / 2, 0.2)
     if not pays:
         return None
     return f"{said} earned {earned:.3g} an episode, against {best:.3g} for {who}. {remedy}"

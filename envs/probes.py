@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
+from typing import Literal
 
 from envs.attempt import Attempt, scripted_reply
 from envs.core import End, Environment, Episode, Problem, Script, Transcript, key_of
@@ -59,27 +60,29 @@ class Probes:
         task, level = self._kinds[0]
         return [Problem(task, level, "train", seed) for seed in range(_SEEDS)]
 
-    def hidden_variety(self) -> bool:
+    def hidden_variety(self) -> Literal["seeded", "unseeded"] | None:
         """Whether problems that look alike answer the same moves differently, as with a secret number to guess."""
         scripts = [self.env.scripts["expert"]] if "expert" in self.env.scripts else []
         turns = min(self.turns, 8)
         scripts += [self._random] * (18 // (turns + 1))
+        first, *others = self.seeds()
         for key, script in enumerate(scripts):
-            first, *others = self.seeds()
             episode = self._play(first, script, key, turns)
-            same_moves = _replaying(episode.transcript.replies)
             for other in others:
-                twin = self._play(other, same_moves, key, len(episode.turns))
+                twin = self._again(episode, other)
+                if _story(twin) == _story(episode):
+                    continue
+                if all(_story(self._again(one, one.problem)) == _story(one) for one in (episode, twin)):
+                    return "seeded"
                 if _rewards(twin) != _rewards(episode):
-                    return True
-                if twin.transcript != episode.transcript:
-                    # Unless the text differs whatever the seed, as it does when it holds a time or an id.
-                    if self._play(first, same_moves, key, len(episode.turns)).transcript == episode.transcript:
-                        return True
-                    break
+                    return "unseeded"
+                break  # Only the text differs, and whatever the seed: it holds the time, or an id.
             if self.requests > self._limit / 4:
                 break
-        return False
+        return None
+
+    def _again(self, episode: Episode, problem: Problem) -> Episode:
+        return self._play(problem, _replaying(episode.transcript.replies), episode.key, len(episode.turns))
 
     def rounds(self) -> None:
         for index in range(_ROUNDS):
@@ -157,7 +160,11 @@ def gains(episode: Episode, returns: str) -> list[float]:
 
 
 def _rewards(episode: Episode) -> list[float]:
-    return [turn.step.reward for turn in episode.turns]
+    return [turn.step.reward for turn in episode.turns if turn.valid]
+
+
+def _story(episode: Episode) -> tuple[Transcript, list[float]]:
+    return episode.transcript, _rewards(episode)
 
 
 def _replaying(replies: Sequence[str]) -> Script:

@@ -101,7 +101,7 @@ class _Draw:
 
     def value(self, schema: Any, name: str = "", depth: int = 0) -> Any:
         self._drawn = self._drawn + 1 if depth else 0
-        if depth > _MAX_DEPTH or self._drawn > _MAX_SIZE * 8:
+        if depth > _MAX_DEPTH or self._drawn > _MAX_SIZE * 2:
             return None
         schema = self._flatten(schema)
         if "const" in schema:
@@ -188,12 +188,16 @@ class _Draw:
         return items
 
     def _integer(self, schema: Mapping[str, Any]) -> int:
-        low = math.ceil(max(schema.get("minimum", -math.inf), schema.get("exclusiveMinimum", -math.inf) + 1e-6, -1e15))
-        high = math.floor(min(schema.get("maximum", math.inf), schema.get("exclusiveMaximum", math.inf) - 1e-6, 1e15))
-        if low == -1e15 or high == 1e15:
-            if options := [number for number in self._open_integers(schema) if low <= number <= high]:
+        lows = [math.ceil(schema["minimum"])] if "minimum" in schema else []
+        lows += [math.floor(schema["exclusiveMinimum"]) + 1] if "exclusiveMinimum" in schema else []
+        highs = [math.floor(schema["maximum"])] if "maximum" in schema else []
+        highs += [math.ceil(schema["exclusiveMaximum"]) - 1] if "exclusiveMaximum" in schema else []
+        if not lows or not highs:
+            least, most = max(lows, default=-math.inf), min(highs, default=math.inf)
+            if options := [number for number in self._open_integers(schema) if least <= number <= most]:
                 return self._rng.choice(options)
-            low, high = (low, low + 9) if low > -1e15 else (high - 9, high)
+        low = max(lows) if lows else min(highs, default=9) - 9
+        high = min(highs, default=low + 9)
         step = max(1, int(schema.get("multipleOf", 1)))
         first = -(-low // step)
         return step * self._rng.randint(first, max(first, high // step))
@@ -222,7 +226,8 @@ class _Draw:
             low = 0 if high is None or high > 0 else high - 1
         number = self._rng.uniform(low, low + 1 if high is None else high)
         # Short numbers cost a model fewer tokens to imitate.
-        return round(number, 2) if high is None or high - low >= 0.1 else number
+        short = round(number, 2)
+        return short if low < short < (math.inf if high is None else high) else number
 
     def _string(self, schema: Mapping[str, Any], name: str) -> str:
         if template := _FORMATS.get(schema.get("format", "")):

@@ -39,7 +39,10 @@ def split_spec(spec: str) -> tuple[Path, str]:
     match = FILE_SPEC.fullmatch(spec.strip())
     if match is None:
         raise BadInput(f"{spec!r} does not name a class in a file. Write it as file.py:Class.")
-    return Path(match["path"]).expanduser().resolve(), (match["name"] or "").strip()
+    try:
+        return Path(match["path"]).expanduser().resolve(), (match["name"] or "").strip()
+    except (ValueError, RuntimeError, OSError) as error:
+        raise BadInput(f"{match['path']!r} is not a usable path: {error}") from None
 
 
 def source_hash(spec: str) -> str:
@@ -79,9 +82,9 @@ def loading(what: str) -> Iterator[None]:
 
 
 def _read(path: Path) -> Mapping[Path, bytes]:
-    if not path.is_file():
-        raise BadInput(f"There is no file {path}. Give the environment as path/to/file.py:Class.")
     try:
+        if not path.is_file():
+            raise BadInput(f"There is no file {path}. Give the environment as path/to/file.py:Class.")
         return sources_of(path)
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename}: {error.strerror}.") from None
@@ -140,6 +143,9 @@ class _Declared(BaseModel):
     @classmethod
     def _is_schema_of_object(cls, schema: Any) -> Any:
         from jsonschema import Draft202012Validator, SchemaError
+        from referencing import Registry
+        from referencing.exceptions import Unresolvable
+        from referencing.jsonschema import DRAFT202012
 
         if hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()
@@ -149,6 +155,12 @@ class _Declared(BaseModel):
             raise ValueError(f"it is not a JSON schema: {error.message}") from None
         if not isinstance(schema, dict) or schema.get("type", "object") != "object":
             raise ValueError("it must describe a JSON object; leave it out for a text action")
+        resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
+        for reference in re.findall(r'"\$ref": "([^"]*)"', json.dumps(schema, ensure_ascii=False, default=str)):
+            try:
+                resolver.lookup(reference)
+            except Unresolvable:
+                raise ValueError(f"its reference {reference!r} points to nothing in it") from None
         return schema
 
 
@@ -191,7 +203,7 @@ class UserEnvironment(Environment):
         self.simulates = callable(getattr(kind, "simulate", None))
         self.scripts = {"expert": self._expert} if callable(getattr(kind, "expert", None)) else {}
         # Many classes say `fixed` only on success. Were their failures unknown, the fix rate would always be 100%.
-        self._reports_fixed = any(map(_names_fixed, sources.values()))
+        self._reports_fixed = any(_names_fixed(kind, source) for source in sources.values())
         if "split" not in inspect.signature(kind.reset).parameters:
             self.caveats = (
                 f"{self.name}.reset takes no split, so test problems differ from training ones by their seed alone.",
@@ -354,11 +366,15 @@ def _close(instance: Any) -> None:
             instance.close()
 
 
-def _names_fixed(source: bytes) -> bool:
+def _names_fixed(kind: Any, source: bytes) -> bool:
+    """Whether `source` has the key `fixed` anywhere but in some other environment's class."""
+    nodes, lineage = list(nodes_of(source)), {base.__name__ for base in getattr(kind, "__mro__", ())}
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef) and node.name not in lineage]
+    others = [node for node in classes if {"reset", "step"} <= {getattr(item, "name", "") for item in node.body}]
     return any(
         (isinstance(node, ast.Constant) and node.value == "fixed")
         or (isinstance(node, ast.keyword) and node.arg == "fixed")
-        for node in nodes_of(source)
+        for node in set(nodes) - {inner for other in others for inner in ast.walk(other)}
     )
 
 

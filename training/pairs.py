@@ -158,8 +158,8 @@ def pairs_from_run(run: Run) -> Iterator[Pair]:
                 yield pair
     if not found:
         raise GymdeckError(
-            f"No pairs: in all {len(groups)} groups of {run.name}, different replies in one state earned the same return. "
-            "Train with a higher temperature or a larger group."
+            f"No pairs: in all {len(groups)} groups of {run.name}, different replies in one state earned the same "
+            "return. Train with a higher temperature or a larger group."
         )
 
 
