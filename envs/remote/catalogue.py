@@ -88,7 +88,8 @@ def read_catalogue(listing: Any) -> Catalogue:
                 catalogue.table.setdefault(split, {})[int(level)] = known
     names = {split: tuple(task.name for task in tasks) for split, tasks in splits.items()}
     held = names.get("validation", ()) + names.get("test", ())
-    train = tuple(name for name in names.get("train", tasks) if name not in held)
+    kept_out = set(held)
+    train = tuple(name for name in names.get("train", tasks) if name not in kept_out)
     if held and train:
         catalogue.splits = {
             "train": train,

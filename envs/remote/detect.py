@@ -30,6 +30,7 @@ from envs.remote.schema import (
     is_number,
     sample,
     without,
+    word_fields,
 )
 from envs.remote.starts import Starts, find_arguments, find_seeding
 from envs.remote.transport import NoSocket, Transport, decode
@@ -84,6 +85,12 @@ def detect(
     else:
         _try_actions(prober, pages, found, actions)
 
+    if examples and schema and not options.action_schema:
+        # An example shows one value of a field, and a refusal may name the rest.
+        for name in word_fields(examples)[:_SAMPLES] if "properties" in schema else ():
+            if words := prober.allowed_words(starts.probing(0), examples[0], name):
+                schema["properties"][name] = {"enum": words}
+
     env = RemoteEnvironment(found, options)
     if found.long:
         env.max_turns = _LONG_TURNS
@@ -133,7 +140,7 @@ def _action_schema(
         schema = from_description(options.action_schema)
         if schema is None:
             raise BadInput(
-                '`action_schema` has no fields. Give one such as {"properties": {"move": {"type": "string"}}}.'
+                '`action_schema` has no fields, or too many. Give one like {"properties": {"move": {"type": "string"}}}.'
             )
         return schema, "option"
     if examples:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ Outcome = Reading | InvalidAction | Crash
 
 _RATE_WAIT_SECONDS = 180.0
 _MAX_WAITS = 12
+_SHOULD_BE = re.compile(r"Input should be ((?:'[^']+', )*'[^']+' or '[^']+')")
 
 
 class Patience:
@@ -86,6 +88,13 @@ class Prober:
     def look(self, seen: Outcome) -> str:
         """Equal for outcomes that an agent could not tell apart."""
         return f"{self.view.text(seen)} {seen.reward} {seen.done}" if isinstance(seen, Reading) else "refused"
+
+    def allowed_words(self, start: Start, action: dict[str, Any], name: str) -> list[str]:
+        """The values of one field, if the server lists them when it refuses another."""
+        refused = self.play(start, [action | {name: "?"}])[0]
+        listed = _SHOULD_BE.search(str(refused)) if isinstance(refused, InvalidAction) else None
+        words = re.findall(r"'([^']+)'", listed[1]) if listed else []
+        return words if action[name] in words else []
 
     def isolated(self, start: Start, other: Start, action: dict[str, Any]) -> bool | None:
         """Whether an episode is untouched by another played in the middle of it. None where nothing shows."""

@@ -29,6 +29,7 @@ def action_format(schema: Schema | None, examples: list[dict[str, Any]]) -> Acti
             return TaggedText(tag, name, plain=True)
     if examples:
         hint = "for example " + "\nor ".join(json.dumps(example, ensure_ascii=False) for example in examples)
+        hint += "".join(f"\n{name}: {_sketch(field)}" for name, field in fields.items() if "enum" in field)
     else:
         hint = "\nor ".join(_sketch(branch) + _remark(branch) for branch in branches(schema))
         hint += "\nFields marked ? are optional." * ('"?: ' in hint) + _notes(schema)

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from typing import Any
-
-from envs.errors import ServerError
 
 Schema = dict[str, Any]
 
@@ -49,9 +46,19 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e15
 
 
+class _TooLarge(Exception):
+    pass
+
+
 def simplify(schema: Any, document: Any = None) -> Schema:
-    """`schema` with references into `document` inlined, and only the keywords that every grammar supports."""
-    return _Simplifier(schema if document is None else document).node(schema, ())
+    """`schema` with references into `document` inlined, and only the keywords that every grammar supports.
+
+    One of more than MAX_NODES parts counts as no schema, so that the user can give a smaller one.
+    """
+    try:
+        return _Simplifier(schema if document is None else document).node(schema, ())
+    except _TooLarge:
+        return {}
 
 
 def from_description(value: Any) -> Schema | None:
@@ -77,8 +84,27 @@ def _field(spec: Any) -> Schema:
 
 
 def from_examples(examples: list[dict[str, Any]]) -> Schema:
-    shapes = list({json.dumps(shape): shape for shape in (_shape(example, 0) for example in examples)}.values())
+    """Where examples have different fields, a word that tells them apart is taken as each one's tag."""
+    kinds: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+    for example in examples:
+        kinds.setdefault(tuple(sorted(example)), []).append(example)
+    shapes = [_shape(alike[0], 0) for alike in kinds.values()]
+    for name in word_fields(examples) if len(shapes) > 1 else ():
+        words = [list(dict.fromkeys(example[name] for example in alike)) for alike in kinds.values()]
+        if sum(map(len, words)) == len(set().union(*words)):
+            for shape, own in zip(shapes, words, strict=True):
+                shape["properties"][name] = {"enum": own}
+            break
     return shapes[0] if len(shapes) == 1 else {"anyOf": shapes}
+
+
+def word_fields(examples: list[dict[str, Any]]) -> list[str]:
+    """The fields that hold a single word in every example."""
+    return [
+        name
+        for name in examples[0]
+        if all(isinstance(one.get(name), str) and re.fullmatch(r"[\w-]+", one[name]) for one in examples)
+    ]
 
 
 def _shape(value: Any, depth: int) -> Schema:
@@ -165,7 +191,7 @@ class _Simplifier:
         """`trail` has an entry for each level above: the reference followed there, or an empty string."""
         self._nodes += 1
         if self._nodes > MAX_NODES:
-            raise ServerError(f"The action schema has over {MAX_NODES} parts. Give a smaller one as `action_schema`.")
+            raise _TooLarge
         if not isinstance(raw, dict) or trail.count("") > _MAX_DEPTH or len(trail) > 4 * _MAX_DEPTH:
             return {}
         if isinstance(reference := raw.get("$ref"), str):
@@ -227,7 +253,7 @@ class _Simplifier:
             fields = {}
             for name, field in raw["properties"].items():
                 # Pydantic puts a class's docstring here, and its `Attributes:` lines describe the fields.
-                line = re.search(rf"(?m)^\s*{re.escape(name[:100])}(?: \(.*?\))?: (.+)$", description)
+                line = re.search(rf"(?m)^[ \t]*{re.escape(name[:100])}(?: \(.*?\))?: (.+)$", description)
                 fields[name] = self.node(({"description": line[1]} if line else {}) | as_dict(field), (*trail, ""))
             # A union's tag often has a default, but the server cannot tell the branches apart without it.
             tags = [name for name, field in fields.items() if "anyOf" in trail and len(field.get("enum", ())) == 1]

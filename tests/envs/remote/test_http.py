@@ -307,3 +307,18 @@ def test_the_user_can_override_what_was_detected():
 def test_an_address_with_no_environment_says_so():
     with Plain({}) as server, pytest.raises(ServerError, match="No environment answers"):
         attach(server.url)
+
+
+def test_the_words_that_a_refusal_lists_complete_an_example():
+    def step(call):
+        if call.body.get("way") in ("up", "down", "stay"):
+            return {"observation": "moved", "reward": 1}
+        return 422, {"detail": [{"loc": ["body", "way"], "msg": "Input should be 'up', 'down' or 'stay'"}]}
+
+    with global_tally(step=step) as server:
+        env = attach(server.url, example_action={"way": "up", "why": "higher"})
+    assert env.action_format.schema["properties"] == {
+        "way": {"enum": ["up", "down", "stay"]},
+        "why": {"type": "string"},
+    }
+    assert env.prompt.endswith('way: "up"|"down"|"stay"')

@@ -7,7 +7,6 @@ from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field, RootModel, ValidationError, create_model
 
 from envs.actions import TaggedText
-from envs.errors import ServerError
 from envs.remote import RemoteOptions
 from envs.remote.prompt import action_format
 from envs.remote.schema import from_description, from_examples, sample, simplify
@@ -86,10 +85,9 @@ def test_references_that_loop_or_point_elsewhere_allow_anything():
     assert simplify(loop)["properties"]["next"]["properties"] == {"next": {}, "far": {}}
 
 
-def test_references_that_multiply_are_refused():
+def test_references_that_multiply_count_as_no_schema():
     levels = {f"d{n}": {"properties": {k: {"$ref": f"#/$defs/d{n + 1}"} for k in "abcdefgh"}} for n in range(10)}
-    with pytest.raises(ServerError, match="2000 parts"):
-        simplify({"$ref": "#/$defs/d0", "$defs": levels})
+    assert from_description({"$ref": "#/$defs/d0", "$defs": levels}) is None
 
 
 @pytest.mark.parametrize("field", [{"pattern": "(a+)+$"}, {"$ref": "#"}, {"type": 7}])
@@ -116,3 +114,8 @@ def test_any_schema_simplifies_to_a_valid_one(raw):
     assert "field" in sample(schema)
     if described := from_description(raw):
         Draft202012Validator.check_schema(described)
+
+
+def test_examples_of_different_kinds_keep_their_tags():
+    schema = from_examples([{"do": "ask", "text": "Why"}, {"do": "rate", "stars": 3}])
+    assert [sample(schema, n) for n in range(2)] == [{"do": "ask", "text": "test"}, {"do": "rate", "stars": 1}]
