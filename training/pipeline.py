@@ -70,6 +70,7 @@ def _load(writer: RunWriter) -> Engine:
     engine = Engine(
         loading.for_training(policy, config), config.engine, config.token_budget, config.drafts, checkpointing
     )
+    writer.update_config(config.model_copy(update={"precision": policy.precision}))
     if engine.fallback:
         writer.notice("plain_engine", engine.fallback)
     _log.info("%s on %s in %s, with the %s engine", config.model, policy.device, policy.precision, engine.name)

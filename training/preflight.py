@@ -32,7 +32,7 @@ def prepare(writer: RunWriter, ranks: Ranks, credential: str | None) -> Environm
     writer.begin("check")
     config = writer.config
     if config.push_to:
-        ranks.first(lambda: publish.check_access(str(config.push_to)))
+        ranks.first(lambda: publish.check_access(str(config.push_to), private=not config.push_public))
 
     def say(message: str) -> None:
         _log.info(message)
