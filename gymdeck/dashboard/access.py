@@ -1,0 +1,155 @@
+"""Who is asking: the owner, who may do anything, or a visitor, who may watch."""
+
+from __future__ import annotations
+
+import hmac
+import ipaddress
+import os
+import secrets
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from itsdangerous import BadData, TimestampSigner
+from starlette.requests import HTTPConnection
+
+from envs.errors import GymdeckError
+
+COOKIE = "gymdeck_owner"
+PASSWORD_HEADER = "x-gymdeck-password"
+SIGNED_IN_SECONDS = 14 * 24 * 3600
+WRONG_PASSWORDS_A_MINUTE = 10
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+
+
+class Refused(GymdeckError):
+    """A visitor asked for what only the owner may have, or asked too often."""
+
+
+@dataclass(frozen=True)
+class Viewer:
+    owner: bool
+    address: str = ""
+    session: str = ""
+    """One page load, or one API client."""
+
+
+class RateLimit:
+    """At most `count` events a minute for each key. Only the most recent keys are remembered."""
+
+    def __init__(self, count: int, clock: Callable[[], float] = time.monotonic, keys: int = 4096) -> None:
+        self._count, self._clock, self._keys = count, clock, keys
+        self._events: OrderedDict[str, deque[float]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def spent(self, key: str = "") -> bool:
+        with self._lock:
+            events = self._events.get(key, ())
+            return len(events) == self._count and self._clock() - events[0] < 60
+
+    def add(self, key: str = "") -> None:
+        with self._lock:
+            self._events.setdefault(key, deque(maxlen=self._count)).append(self._clock())
+            self._events.move_to_end(key)
+            if len(self._events) > self._keys:
+                self._events.popitem(last=False)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Access:
+    """The ways in that this launch has."""
+
+    def __init__(self, host: str, environ: Mapping[str, str] = os.environ) -> None:
+        self._password = environ.get("GYMDECK_PASSWORD", "").strip()
+        self.on_space = bool(environ.get("SPACE_ID"))
+        # Anywhere else Gradio mocks the sign-in, and the mock lets every visitor in as the owner of HF_TOKEN.
+        self.hub_sign_in = self.on_space and environ.get("SYSTEM") == "spaces" and bool(environ.get("OAUTH_CLIENT_ID"))
+        names = f"{environ.get('SPACE_AUTHOR_NAME', '')},{environ.get('GYMDECK_OWNERS', '')}"
+        self._owners = set(names.lower().replace(",", " ").split())
+        self.space_hosts = tuple(environ.get("SPACE_HOST", "").lower().replace(",", " ").split())
+        self.local = is_loopback(host) and not self._password and not self.on_space
+        """Only this machine can connect, and whoever does is the owner."""
+        self._signer = TimestampSigner(secrets.token_bytes(32))
+        self._wrong = RateLimit(WRONG_PASSWORDS_A_MINUTE)
+
+    @property
+    def has_password(self) -> bool:
+        return bool(self._password)
+
+    @property
+    def way_in(self) -> str:
+        """What a visitor is told."""
+        if self.hub_sign_in:
+            return "Sign in with Hugging Face as this Space's owner, or duplicate the Space to train your own agent."
+        if self._password:
+            return "Sign in with the owner's password."
+        if self.on_space:
+            return (
+                "Nobody can sign in yet. Add a secret named GYMDECK_PASSWORD in the Space's settings, "
+                "or put hf_oauth: true in its README, and restart it."
+            )
+        return "Nobody can sign in yet. Set the variable GYMDECK_PASSWORD and start the dashboard again."
+
+    def viewer(self, connection: HTTPConnection, session: str | None = None) -> Viewer:
+        return Viewer(self._is_owner(connection), self._address(connection), session or "")
+
+    def require_owner(self, viewer: Viewer) -> None:
+        if not viewer.owner:
+            raise Refused(f"Only the owner can do this. {self.way_in}")
+
+    def sign_in(self, connection: HTTPConnection, password: str) -> str:
+        """The cookie that marks the owner until the dashboard restarts."""
+        if self._wrong.spent(self._address(connection)):
+            raise Refused("Too many wrong passwords. Wait a minute and try again.")
+        if not self._accepts(connection, password):
+            raise Refused("That is not the password." if self._password else self.way_in)
+        return self._signer.sign("owner").decode()
+
+    def hub_name(self, connection: HTTPConnection) -> str | None:
+        """Who has signed in with Hugging Face."""
+        info = connection.scope.get("session", {}).get("oauth_info") if self.hub_sign_in else None
+        if not info or (info.get("expires_at") or float("inf")) < time.time():
+            return None
+        return info.get("userinfo", {}).get("preferred_username")
+
+    def _is_owner(self, connection: HTTPConnection) -> bool:
+        if self.local:
+            # A tunnel or a proxy on this machine brings the whole world to loopback.
+            return not any(header in connection.headers for header in _PROXY_HEADERS)
+        if (self.hub_name(connection) or "").lower() in self._owners:
+            return True
+        if (password := connection.headers.get(PASSWORD_HEADER)) is not None:
+            return self._accepts(connection, password)
+        try:
+            return bool(self._signer.unsign(connection.cookies.get(COOKIE, ""), max_age=SIGNED_IN_SECONDS))
+        except BadData:
+            return False
+
+    def _accepts(self, connection: HTTPConnection, password: str) -> bool:
+        address = self._address(connection)
+        if not self._password or self._wrong.spent(address):
+            return False
+        if hmac.compare_digest(password.strip().encode(errors="replace"), self._password.encode(errors="replace")):
+            return True
+        self._wrong.add(address)
+        return False
+
+    def _address(self, connection: HTTPConnection) -> str:
+        # Anyone can write this header, so it counts only behind a Space's proxy, and only its last public entry:
+        # proxies append to it.
+        if self.on_space:
+            for entry in reversed(connection.headers.get("x-forwarded-for", "").split(",")):
+                try:
+                    if ipaddress.ip_address(entry.strip()).is_global:
+                        return entry.strip()
+                except ValueError:
+                    break
+        return connection.client.host if connection.client else ""

@@ -1,0 +1,117 @@
+"""Named endpoints for scripts. They are described in docs/api.md, and obey the same rules as the page."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import gradio as gr
+
+from envs.errors import BadInput, GymdeckError
+from gymdeck.dashboard.access import Viewer
+from gymdeck.dashboard.deck import Deck
+from gymdeck.dashboard.demo.contest import Contests
+from gymdeck.dashboard.events import Events, Who
+from gymdeck.dashboard.monitor.history import summary
+from gymdeck.dashboard.monitor.status import log_text
+from gymdeck.dashboard.sight import Sight
+from training.diagnose import diagnose
+from training.runs import remaining_seconds
+
+
+class _Api:
+    def __init__(self, deck: Deck, contests: Contests) -> None:
+        self._deck, self._contests = deck, contests
+
+    def _sight(self, viewer: Viewer, run: str) -> Sight:
+        return Sight(self._deck.run(run), viewer)
+
+    def start(self, viewer: Viewer, settings: dict, token: str = "") -> str:
+        """Starts a run with these settings, named as in a config file, and returns its name."""
+        return self._deck.start(settings, token).name
+
+    def stop(self, viewer: Viewer, run: str = "") -> str:
+        """Asks the live run to save a checkpoint and stop, and returns its name at once."""
+        return self._deck.stop(run).name
+
+    def resume(self, viewer: Viewer, run: str = "", token: str = "") -> str:
+        """Continues a stopped or failed run, and returns its name."""
+        found = self._deck.run(run)
+        if token:
+            self._deck.remember(found.config.env, token)
+        self._deck.resume(found)
+        return found.name
+
+    def runs(self, viewer: Viewer) -> list:
+        """Every run, newest first."""
+        return [summary(Sight(run, viewer)) for run in self._deck.runs.all()]
+
+    def status(self, viewer: Viewer, run: str = "") -> dict:
+        """Where a run stands, and what is going wrong in it."""
+        sight = self._sight(viewer, run)
+        found = sight.run
+        return summary(sight) | {
+            "phase": found.status.phase,
+            "error": sight.error,
+            "elapsed_seconds": found.status.elapsed_seconds,
+            "remaining_seconds": remaining_seconds(found),
+            "checkpoints": list(found.checkpoints),
+            "saved": found.adapter is not None,
+            "diagnoses": [sight.data(asdict(diagnosis)) for diagnosis in diagnose(found)],
+        }
+
+    def steps(self, viewer: Viewer, run: str = "", after: int = 0) -> list:
+        """The rows of steps.jsonl whose step is above `after`."""
+        return [row.model_dump(mode="json") for row in self._deck.run(run).steps() if row.step > after]
+
+    def results(self, viewer: Viewer, run: str = "") -> dict:
+        """results.json, as far as it has been written."""
+        return self._sight(viewer, run).results()
+
+    def log(self, viewer: Viewer, run: str = "") -> str:
+        """The end of the log. A visitor gets it only if the owner has shared it."""
+        sight = self._sight(viewer, run)
+        sight.require_text()
+        return log_text(sight)
+
+    def ask(self, viewer: Viewer, prompt: str, run: str = "") -> dict:
+        """The base and the trained model's replies to a prompt, under the prompt that the run was trained with."""
+        subject = self._contests.subject(viewer, self._deck.run(run).name, {})
+        *_, sides = self._contests.ask(subject, prompt)
+        return subject.shown({side.key: side.text for side in sides} | {"weights": sides[-1].detail})
+
+
+def attach(deck: Deck, contests: Contests, events: Events) -> None:
+    api = _Api(deck, contests)
+    owned: list[Callable[..., Any]] = [api.start, api.stop, api.resume]
+    for method in [*owned, api.runs, api.status, api.steps, api.results, api.log, api.ask]:
+        endpoint = _endpoint(method, Who.OWNER if method in owned else Who.ANYONE, events)
+        gr.api(endpoint, api_name=method.__name__, concurrency_limit=None)
+
+
+def _endpoint(method: Callable[..., Any], who: Who, events: Events) -> Callable[..., Any]:
+    """`method` with Gradio's request in place of its viewer, its arguments checked, and its failures explained."""
+    signature = inspect.signature(method)
+    _, *parameters = signature.parameters.values()
+
+    def endpoint(request: gr.Request, *values: Any) -> Any:
+        viewer = events.viewer(request, who)
+        try:
+            return method(viewer, *map(_checked, parameters, values))
+        except GymdeckError as error:
+            raise gr.Error(str(error), print_exception=False) from None
+
+    first = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=gr.Request)
+    endpoint.__signature__ = signature.replace(parameters=[first, *parameters])  # type: ignore[attr-defined]
+    endpoint.__annotations__ = {at.name: at.annotation for at in (first, *parameters)}
+    endpoint.__annotations__["return"] = signature.return_annotation
+    endpoint.__name__, endpoint.__doc__ = method.__name__, method.__doc__
+    return endpoint
+
+
+def _checked(parameter: inspect.Parameter, value: Any) -> Any:
+    if value is None and parameter.default is not parameter.empty:
+        return parameter.default
+    if not isinstance(value, parameter.annotation):
+        raise BadInput(f"{parameter.name} must be a {parameter.annotation.__name__}, not a {type(value).__name__}.")
+    return value

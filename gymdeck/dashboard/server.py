@@ -1,0 +1,138 @@
+"""Serves the page, behind the guard, with the few routes that Gradio's events cannot be."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import webbrowser
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import gradio as gr
+import uvicorn
+from fastapi import APIRouter, Body, FastAPI, Request
+from fastapi.responses import FileResponse, JSONResponse, Response
+from starlette.middleware import Middleware
+
+from envs.errors import BadInput, GymdeckError
+from gymdeck.dashboard import page
+from gymdeck.dashboard.access import COOKIE, SIGNED_IN_SECONDS, Access, Refused
+from gymdeck.dashboard.deck import Deck
+from gymdeck.dashboard.guard import Guard
+from gymdeck.dashboard.render import STATIC
+from gymdeck.dashboard.sight import Sight
+from training.runs.boot import boot
+from training.user_files import MAX_DATA_BYTES
+
+_PORTS = range(7860, 7960)
+
+
+def launch(
+    host: str | None = None,
+    port: int | None = None,
+    runs: str | Path | None = None,
+    envs: Sequence[str] = (),
+    open_browser: bool = False,
+) -> None:
+    """Serves the dashboard until interrupted. `envs` are a user's own, as file.py:Class."""
+    on_space = bool(os.environ.get("SPACE_ID"))
+    host = (host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if on_space else "127.0.0.1")).strip("[]")
+    deck = Deck(Access(host), runs, envs)
+    try:
+        with listen(host, port) as listener:
+            shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+            url = f"http://{shown}:{listener.getsockname()[1]}"
+            server = make_server(deck)
+            # Restoring from the Hub can take minutes, and a Space that does not answer is taken for broken.
+            threading.Thread(target=_boot, args=(deck,), daemon=True).start()
+            print(f"Gymdeck is at {url} and keeps its runs in {deck.runs.root}", flush=True)
+            if not deck.access.local:
+                print(f"Visitors can watch. Training needs the owner. {deck.access.way_in}", flush=True)
+            if open_browser:  # The socket already listens, so the browser's request waits for the server.
+                threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+            server.run([listener])
+    except KeyboardInterrupt:
+        if live := deck.runs.live():
+            print(f"\nThe run {live.name} goes on. To end it: gymdeck stop {live.path}")
+    finally:
+        deck.close()
+
+
+def listen(host: str, port: int | None) -> socket.socket:
+    """With no port, GRADIO_SERVER_PORT or the first free one from 7860."""
+    if port is None and (named := os.environ.get("GRADIO_SERVER_PORT", "").strip()).isdecimal():
+        port = int(named)
+    failure: Exception | None = None
+    for candidate in _PORTS if port is None else [port]:
+        try:
+            return socket.create_server((host, candidate), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except (OSError, OverflowError) as error:
+            failure = error
+    where = host if port is None else f"{host}, port {port}"
+    raise BadInput(f"Cannot listen on {where}: {failure}. Choose another with --host or --port.")
+
+
+def make_server(deck: Deck) -> uvicorn.Server:
+    app = FastAPI(openapi_url=None)
+    gr.mount_gradio_app(
+        app,
+        page.build(deck),
+        "/",
+        # Given this way the guard is the innermost layer, where the Hugging Face sign-in has been read.
+        app_kwargs={"middleware": [Middleware(Guard, deck.access)], "routes": _routes(deck).routes},
+        theme=page.theme(),
+        css_paths=[STATIC / "style.css"],
+        head=f"<script>{(STATIC / 'curves.js').read_text()}</script>",
+        favicon_path=str(STATIC / "icon.svg"),
+        footer_links=["api", "settings"],
+        max_file_size=MAX_DATA_BYTES,
+        show_error=False,
+        run_history=False,
+        enable_monitoring=False,
+        ssr_mode=False,
+        mcp_server=False,
+    )
+    # Open pages hold streams that never end by themselves, so Ctrl-C does not wait for them.
+    config = uvicorn.Config(app, log_level="critical", proxy_headers=False, timeout_graceful_shutdown=1, ws="none")
+    return uvicorn.Server(config)
+
+
+def _boot(deck: Deck) -> None:
+    deck.boot_messages = boot(deck.runs.root)
+    for message in deck.boot_messages:
+        print(message, flush=True)
+
+
+def _routes(deck: Deck) -> APIRouter:
+    router = APIRouter(prefix="/gymdeck")
+
+    def answer(request: Request, cookie: str, seconds: int) -> Response:
+        # A Space is shown in a frame on another site, where only a partitioned cookie is kept.
+        secure = "; Secure" if request.headers.get("x-forwarded-proto") == "https" else ""
+        reach = "SameSite=None; Secure; Partitioned" if deck.access.on_space else f"SameSite=Lax{secure}"
+        return JSONResponse(
+            {}, headers={"Set-Cookie": f"{COOKIE}={cookie}; Path=/; Max-Age={seconds}; HttpOnly; {reach}"}
+        )
+
+    @router.post("/sign-in")
+    def sign_in(request: Request, password: Annotated[str, Body(embed=True)]) -> Response:
+        try:
+            return answer(request, deck.access.sign_in(request, password), SIGNED_IN_SECONDS)
+        except Refused as refusal:
+            return JSONResponse({"error": str(refusal)})
+
+    @router.post("/sign-out")
+    def sign_out(request: Request) -> Response:
+        return answer(request, "", 0)
+
+    @router.get("/plots/{run}/{name}")
+    def plot(request: Request, run: str, name: str) -> Response:
+        try:
+            path = Sight(deck.runs.get(run), deck.access.viewer(request)).plots().get(name)
+        except GymdeckError:
+            path = None
+        return FileResponse(path, media_type="image/png") if path else Response(status_code=404)
+
+    return router

@@ -1,0 +1,354 @@
+// The Monitor's charts. Gradio's own plots are rebuilt, and lose their zoom, whenever their data changes; these take
+// only the new rows, and keep zoom, smoothing and hidden lines. Every label is set as text, never as HTML.
+(() => {
+  const SVG = "http://www.w3.org/2000/svg";
+  const MARGIN = { left: 46, right: 12, top: 10, bottom: 24 };
+  const COLOURS = 8;
+  const WARM_SHARE = 0.16; // The warm start's steps are not GRPO's, so they get a band of their own left of step 0.
+
+  function make(tag, attributes = {}, text = null) {
+    const drawn = ["svg", "g", "path", "line", "rect", "text", "circle"].includes(tag);
+    const node = drawn ? document.createElementNS(SVG, tag) : document.createElement(tag);
+    for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+    if (text !== null) node.textContent = text;
+    return node;
+  }
+
+  function format(value, percent) {
+    if (percent) return `${+(value * 100).toFixed(1)}%`;
+    const size = Math.abs(value);
+    if (size !== 0 && (size < 1e-3 || size >= 1e6)) return value.toExponential(1);
+    return String(size >= 100 ? Math.round(value) : +value.toPrecision(size < 0.1 ? 2 : 3));
+  }
+
+  function ticks(low, high, count, least = 0) {
+    const rough = (high - low) / Math.max(1, count);
+    const power = 10 ** Math.floor(Math.log10(rough));
+    const step = Math.max(least, (least ? [1, 2, 5, 10] : [1, 2, 2.5, 5, 10]).find((factor) => factor * power >= rough) * power);
+    const first = Math.ceil(low / step - 1e-9);
+    const length = Math.min(50, Math.floor(high / step + 1e-9) - first + 1);
+    return Array.from({ length }, (_, index) => (first + index) * step + 0);
+  }
+
+  // An exponential moving average, divided by its total weight so that it starts at the data and not at zero.
+  function smooth(points, weight) {
+    let sum = 0;
+    let total = 0;
+    return points.map(([x, y]) => {
+      sum = sum * weight + y;
+      total = total * weight + 1;
+      return [x, sum / total];
+    });
+  }
+
+  // Keeps each pixel column's extremes, so that a long run draws quickly and loses no spike.
+  function trace(points, toX, toY) {
+    const columns = new Map();
+    for (const [x, y] of points) {
+      const at = Math.round(toX(x));
+      const [low, high] = columns.get(at) ?? [y, y];
+      columns.set(at, [Math.min(low, y), Math.max(high, y)]);
+    }
+    const corners = [...columns].flatMap(([at, ys]) => [...new Set(ys)].map((y) => `${at},${toY(y).toFixed(1)}`));
+    return corners.length ? `M${corners.join("L")}${corners.length === 1 ? "h0" : ""}` : "";
+  }
+
+  function nearest(points, x) {
+    return points.reduce((best, point, index) => (Math.abs(point[0] - x) < Math.abs(points[best][0] - x) ? index : best), 0);
+  }
+
+  class Chart {
+    constructor(board, spec) {
+      Object.assign(this, { board, spec });
+      this.svg = make("svg", { role: "img", "aria-label": `${spec.title} by step` });
+      this.latest = make("small");
+      this.keys = make("div", { class: "keys" });
+      this.tip = make("div", { class: "tip", hidden: "" });
+      this.figure = make("figure", { class: `chart ${spec.size}`, "data-chart": spec.key, hidden: "" });
+      const caption = make("figcaption");
+      caption.append(make("span", {}, spec.title), this.latest);
+      this.figure.append(caption, this.svg, this.keys, make("p", {}, spec.note), this.tip);
+      this.svg.addEventListener("pointerdown", (event) => this.press(event));
+      this.svg.addEventListener("pointermove", (event) => this.move(event));
+      this.svg.addEventListener("pointerup", (event) => this.release(event));
+      this.svg.addEventListener("pointercancel", () => this.leave());
+      this.svg.addEventListener("pointerleave", () => this.leave());
+      this.svg.addEventListener("dblclick", () => board.zoomTo(null));
+      this.keys.addEventListener("click", (event) => {
+        const label = event.target.closest("[data-key]")?.dataset.key;
+        if (label !== undefined) board.toggle(label);
+      });
+      new ResizeObserver(() => this.svg.clientWidth !== this.width && this.draw()).observe(this.figure);
+    }
+
+    series() {
+      const { spec, board } = this;
+      const found = [];
+      const add = (label, colour, points, more = {}) => points.length && found.push({ label, colour, points, ...more });
+      const column = (table, key, place = (step) => step) =>
+        (table.columns[key] ?? []).flatMap((y, row) => (y === null ? [] : [[place(table.columns.step[row]), y]]));
+      const [first] = board.runs;
+      if (!first) return found;
+      if (spec.lines) {
+        const prefixed = Object.keys(first.steps.columns).filter((key) => key.startsWith(spec.lines));
+        const lines = typeof spec.lines === "string" ? prefixed.map((key) => [key, key.slice(spec.lines.length)]) : spec.lines;
+        lines.forEach(([key, label], index) => add(label, index % COLOURS, column(first.steps, key)));
+        return found;
+      }
+      board.runs.forEach((run, index) => add(run.name, index, column(run[spec.table], spec.key.replace("warm_", "")), { run: true }));
+      if (spec.warm) {
+        const steps = first.warm.columns.step ?? [];
+        const all = Math.max(board.view.warm_steps, steps.at(-1) ?? 1);
+        const points = column(first.warm, spec.warm, (step) => board.warmWidth() * (step / all - 1));
+        add("warm start, on validation", "warm", points, { dots: true });
+      }
+      return found;
+    }
+
+    draw() {
+      const { spec, board, svg } = this;
+      const all = this.series();
+      const shown = spec.size !== "more" || board.more;
+      this.figure.hidden = !shown || !board.runs.length || (!all.length && !spec.always);
+      this.figure.dataset.points = all.find((line) => !line.dots)?.points.length ?? 0;
+      this.width = svg.clientWidth;
+      if (this.figure.hidden || !this.width) return;
+
+      const height = svg.clientHeight;
+      const marks = board.view.marks[spec.key] ?? [];
+      const [from, to] = board.range(spec);
+      this.lines = all.filter((line) => !board.hidden.has(line.label));
+      for (const line of this.lines) {
+        const smoothed = line.dots || spec.whole ? line.points : smooth(line.points, board.smoothing(line.points.length));
+        // One point beyond each edge, so that a zoomed line runs to the frame.
+        const inside = (_, i, points) => (points[i + 1] ?? points[i])[0] >= from && (points[i - 1] ?? points[i])[0] <= to;
+        line.last = smoothed.at(-1)[1];
+        line.smoothed = smoothed.filter(inside);
+        line.raw = line.points.filter(inside);
+      }
+      const levels = marks.filter((mark) => !board.hidden.has(mark.label));
+      const ys = [...this.lines.flatMap((line) => line.raw.map((point) => point[1])), ...levels.map((mark) => mark.value)];
+      let low = ys.reduce((a, b) => Math.min(a, b), spec.percent ? 0 : Infinity);
+      let high = ys.reduce((a, b) => Math.max(a, b), spec.percent ? 1 : -Infinity);
+      if (!(low <= high)) [low, high] = [0, 1];
+      const pad = (high - low) * 0.05 || Math.abs(high) * 0.1 || 0.5;
+      [low, high] = [low - pad, high + pad];
+      const [left, right, top, bottom] = [MARGIN.left, this.width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
+      const toX = (x) => left + ((x - from) / (to - from)) * (right - left);
+      const toY = (y) => bottom - ((y - low) / (high - low)) * (bottom - top);
+      Object.assign(this, { toX, toStep: (at) => from + ((at - left) / (right - left)) * (to - from) });
+
+      const parts = [];
+      if (from < 0) {
+        const width = Math.min(toX(0), right) - left;
+        parts.push(make("rect", { class: "band", x: left, y: top, width, height: bottom - top }));
+        parts.push(make("text", { x: left + width / 2, y: height - 7, "text-anchor": "middle" }, width > 62 ? "warm start" : "warm"));
+      }
+      for (const y of ticks(low, high, height / 42, spec.whole ? 1 : 0)) {
+        parts.push(make("line", { class: "grid", x1: left, x2: right, y1: toY(y), y2: toY(y) }));
+        parts.push(make("text", { x: left - 7, y: toY(y) + 4, "text-anchor": "end" }, format(y, spec.percent)));
+      }
+      for (const x of to > 0 ? ticks(Math.max(0, from), to, (right - left) / 70, 1) : []) {
+        parts.push(make("text", { x: toX(x), y: height - 7, "text-anchor": "middle" }, x));
+      }
+      // A nested svg clips what is drawn in it.
+      const plot = make("svg", { x: left, y: 0, width: right - left + 4, height, viewBox: `${left} 0 ${right - left + 4} ${height}` });
+      for (const mark of levels) {
+        plot.append(make("line", { class: `mark c-${mark.kind}`, x1: left, x2: right, y1: toY(mark.value), y2: toY(mark.value) }));
+      }
+      for (const line of [...this.lines].reverse()) {
+        const colour = `c-${line.colour}`;
+        line.tone = colour;
+        plot.append(make("path", { class: `raw ${colour}`, d: trace(line.raw, toX, toY) }));
+        plot.append(make("path", { class: `line ${colour}`, d: trace(line.smoothed, toX, toY) }));
+        for (const [x, y] of line.dots ? line.smoothed : line.smoothed.slice(-1)) {
+          plot.append(make("circle", { class: colour, cx: toX(x), cy: toY(y), r: 3 }));
+        }
+      }
+      if (!all.length) {
+        parts.push(make("text", { class: "none", x: (left + right) / 2, y: height / 2, "text-anchor": "middle" }, board.waiting(spec)));
+      }
+      this.cursor = make("line", { class: "cursor", y1: top, y2: bottom, visibility: "hidden" });
+      this.brush = make("rect", { class: "brush", y: top, height: bottom - top, width: 0 });
+      svg.replaceChildren(...parts, plot, this.cursor, this.brush);
+
+      const main = this.lines.find((line) => line.run);
+      const smoothed = main && main.last !== main.points.at(-1)[1] ? "smoothed " : "";
+      this.latest.textContent = main && board.runs.length === 1 ? smoothed + format(main.last, spec.percent) : "";
+      this.drawKeys([
+        ...all.filter((line) => !line.run || board.runs.length > 1).map((line) => [line.label, line.label, `c-${line.colour}`]),
+        ...marks.map((mark) => [mark.label, `${mark.label} ${format(mark.value, spec.percent)}`, `dashed c-${mark.kind}`]),
+      ]);
+      if (this.pointer !== undefined) this.point(this.pointer);
+    }
+
+    drawKeys(keys) {
+      const state = JSON.stringify([keys, [...this.board.hidden]]);
+      if (state === this.drawnKeys) return;
+      this.drawnKeys = state;
+      this.keys.replaceChildren(
+        ...keys.map(([key, text, tone]) =>
+          make("button", { type: "button", class: tone, "data-key": key, "aria-pressed": !this.board.hidden.has(key) }, text),
+        ),
+      );
+    }
+
+    offset(event) {
+      const at = event.clientX - this.svg.getBoundingClientRect().left;
+      return Math.min(Math.max(at, MARGIN.left), this.width - MARGIN.right);
+    }
+
+    press(event) {
+      if (event.button !== 0 || this.spec.table === "warm") return;
+      this.anchor = this.offset(event);
+      this.svg.setPointerCapture(event.pointerId);
+    }
+
+    move(event) {
+      this.pointer = this.offset(event);
+      this.point(this.pointer);
+    }
+
+    release(event) {
+      const [anchor, at] = [this.anchor, this.offset(event)];
+      this.anchor = undefined;
+      this.brush?.setAttribute("width", 0);
+      if (anchor === undefined || Math.abs(at - anchor) < 8) return;
+      const [from, to] = [Math.min(anchor, at), Math.max(anchor, at)].map(this.toStep);
+      this.board.zoomTo([from, Math.max(to, from + 1)]);
+    }
+
+    leave() {
+      this.pointer = this.anchor = undefined;
+      this.tip.hidden = true;
+      this.cursor?.setAttribute("visibility", "hidden");
+    }
+
+    point(at) {
+      if (!this.cursor) return;
+      if (this.anchor !== undefined) {
+        this.brush.setAttribute("x", Math.min(this.anchor, at));
+        this.brush.setAttribute("width", Math.abs(at - this.anchor));
+      }
+      const step = this.toStep(at);
+      const near = this.lines.filter((line) => line.raw.length).map((line) => [line, nearest(line.raw, step)]);
+      const xs = near.map(([line, index]) => line.raw[index][0]);
+      this.tip.hidden = !near.length;
+      if (!near.length) return;
+      const x = xs.reduce((a, b) => (Math.abs(b - step) < Math.abs(a - step) ? b : a));
+      const rows = near.filter((_, index) => xs[index] === x).map(([line, index]) => {
+        const [raw, smoothed] = [line.raw[index][1], line.smoothed[index][1]].map((y) => format(y, this.spec.percent));
+        const row = make("div", { class: line.tone });
+        row.append(make("span", {}, line.label), make("b", {}, raw), make("i", {}, raw === smoothed ? "" : `smoothed ${smoothed}`));
+        return row;
+      });
+      this.tip.replaceChildren(make("strong", {}, x > 0 ? `Step ${x}` : "Warm start"), ...rows);
+      this.tip.style.left = at < this.width / 2 ? "auto" : `${MARGIN.left + 16}px`;
+      this.tip.style.right = at < this.width / 2 ? "16px" : "auto";
+      for (const [name, value] of [["x1", this.toX(x)], ["x2", this.toX(x)], ["visibility", "visible"]]) {
+        this.cursor.setAttribute(name, value);
+      }
+    }
+  }
+
+  class Board {
+    constructor(root, specs) {
+      Object.assign(this, { root, runs: [], view: { marks: {} }, hidden: new Set(), zoom: null, more: false, weight: null });
+      this.charts = specs.map((spec) => new Chart(this, spec));
+      root.querySelector(".charts").append(...this.charts.map((chart) => chart.figure));
+      this.slider = root.querySelector("input");
+      this.slider.addEventListener("input", () => {
+        this.weight = +this.slider.value;
+        this.draw();
+      });
+      root.querySelector(".reset").addEventListener("click", () => this.zoomTo(null));
+      root.querySelector(".toggle").addEventListener("click", (event) => {
+        this.more = !this.more;
+        event.target.textContent = this.more ? "Fewer curves" : "More curves";
+        event.target.setAttribute("aria-expanded", this.more);
+        this.draw();
+      });
+    }
+
+    // What the page already has. The server answers with the rest, so a lost reply is made good by the next.
+    held() {
+      const ends = (run) => ({ steps: [run.steps.count, run.steps.mark], warm: [run.warm.count, run.warm.mark] });
+      return { outline: this.view.outline, runs: Object.fromEntries(this.runs.map((run) => [run.name, ends(run)])) };
+    }
+
+    take(view) {
+      if (view.runs[0]?.name !== this.runs[0]?.name) this.zoom = null;
+      this.runs = view.runs.flatMap((news) => {
+        const old = this.runs.find((run) => run.name === news.name);
+        const run = { name: news.name };
+        for (const name of ["steps", "warm"]) {
+          const { start, mark, columns } = news[name];
+          const had = (start && old?.[name]) || { count: 0, columns: {} };
+          if (start > had.count) return [];
+          const added = columns.step?.length ?? 0;
+          run[name] = { count: start + added, mark, columns: {} };
+          for (const key of new Set([...Object.keys(had.columns), ...Object.keys(columns)])) {
+            const absent = key.startsWith("part:") ? 0 : null; // A part that was not paid is zero, not unmeasured.
+            const before = had.columns[key]?.slice(0, start) ?? Array(start).fill(absent);
+            run[name].columns[key] = before.concat(columns[key] ?? Array(added).fill(absent));
+          }
+        }
+        return [run];
+      });
+      this.view = view;
+      this.draw();
+    }
+
+    lastStep(table) {
+      const planned = table === "warm" ? this.view.warm_steps : this.view.live ? this.view.steps : 0;
+      const reached = Math.max(0, ...this.runs.map((run) => run[table].columns.step?.at(-1) ?? 0));
+      // A long run's first steps would be a sliver of its whole length.
+      return Math.max(reached, Math.min(planned ?? 0, Math.max(20, reached * 4)), 1);
+    }
+
+    warmWidth() {
+      return this.lastStep("steps") * WARM_SHARE;
+    }
+
+    range(spec) {
+      if (spec.table === "warm") return [0, this.lastStep("warm")];
+      return this.zoom ?? [spec.warm && this.runs[0].warm.count ? -this.warmWidth() : 0, this.lastStep("steps")];
+    }
+
+    // Until the slider is moved, smoothing grows with the run: a fixed weight flattens 20 steps and leaves 5,000 noisy.
+    smoothing(count) {
+      return this.weight ?? Math.min(0.98, Math.max(0, 1 - 1 / Math.max(2, count / 12)));
+    }
+
+    waiting(spec) {
+      if (this.runs[0].steps.count) return spec.unknown ?? "Not measured";
+      return this.view.live ? "Starts with the first GRPO step" : "No GRPO step was taken";
+    }
+
+    toggle(label) {
+      if (!this.hidden.delete(label)) this.hidden.add(label);
+      this.draw();
+    }
+
+    zoomTo(range) {
+      this.zoom = range;
+      this.draw();
+    }
+
+    draw() {
+      this.root.hidden = !this.runs.length;
+      this.root.dataset.zoom = this.zoom?.map((x) => x.toFixed(1)).join(" ") ?? "";
+      this.root.querySelector(".reset").disabled = !this.zoom;
+      this.slider.value = this.smoothing(this.runs[0]?.steps.count ?? 0);
+      for (const chart of this.charts) chart.draw();
+    }
+  }
+
+  window.gymdeck = {
+    board: null,
+    mount(root, specs) {
+      this.board = new Board(root, specs);
+      return this.board;
+    },
+  };
+})();
