@@ -7,6 +7,7 @@ from envs import probes, registry
 from envs.check import check
 from envs.errors import EnvironmentCrash, Outage
 from envs.user import load_class
+from tests.envs.remote.servers import ONE, attach, global_tally
 from tests.envs.toys import Constant, InvalidAction, Parity, Secret, result
 
 
@@ -277,15 +278,13 @@ def test_weak_expert():
     assert list(warnings_of(Misled)) == ["weak_expert"]
 
 
-@pytest.mark.parametrize(
-    ("finding", "code"), [({"shared_state": True}, "shared_state"), ({"has_schema": False}, "no_action_schema")]
-)
-def test_what_a_servers_client_found_is_passed_on(finding, code):
-    env = load_class(Parity, {})
-    vars(env).update(finding)
-    report = check(env)
-    assert [warning.code for warning in report.warnings] == [code]
-    assert (report.action_schema is None) == (code == "no_action_schema")
+def test_shared_state_and_no_action_schema_on_a_real_server():
+    with global_tally() as server:
+        bare, told = check(attach(server.url)), check(attach(server.url, example_action=ONE))
+    assert {"shared_state", "no_action_schema", "single_problem"} <= {warning.code for warning in bare.warnings}
+    assert (bare.dialect, bare.sessions, bare.seeding, bare.action_schema) == ("http-global", 1, "fixed", None)
+    assert "no_action_schema" not in {warning.code for warning in told.warnings}
+    assert told.action_schema["required"] == ["n"]
 
 
 @pytest.mark.parametrize("max_turns", [1, 8, 24, 5000])

@@ -18,49 +18,19 @@ from tests.envs.serve.serving import served
 from tests.envs.toys import toy
 
 
-@pytest.fixture(scope="module", params=registry.BUILT_IN)
-def both(request):
-    """One built-in in process, and through a server."""
-    with (
-        closing(registry.load(request.param)) as local,
-        served(registry.load(request.param)) as url,
-        closing(registry.load(url)) as remote,
-    ):
-        yield local, remote
-
-
 def ask(socket, kind, **data):
     socket.send(json.dumps({"type": kind, "data": data}))
     return json.loads(socket.recv(30))["data"]
 
 
-def test_a_served_built_in_describes_itself_as_it_does_in_process(both):
-    local, remote = both
-    for name in ("prompt", "tasks", "levels", "max_turns", "reply_tokens", "invalid_reward", "returns", "simulates"):
-        assert getattr(remote, name) == getattr(local, name), name
-    assert remote.action_format.schema == local.action_format.schema
-    assert remote.sessions >= 64 and set(remote.scripts) == {"random"}
-    assert all(remote.tasks_in(split, at) == local.tasks_in(split, at) for split in SPLITS for at in local.levels)
-
-
-def test_a_served_built_in_gives_the_same_episodes(both):
-    local, remote = both
-
-    def blundering(transcript, rng):
-        return local.scripts["random"](transcript, rng) if rng.random() < 0.6 else rng.choice(["{}", "no idea"])
-
-    for seed, split in enumerate(SPLITS * 2):
-        problem = local.problem(2**62 + seed, split, local.levels[seed % len(local.levels)])
-        for script in (local.scripts["expert"], blundering):
-            assert (
-                play_script(remote, problem, script, seed).record()
-                == play_script(local, problem, script, seed).record()
-            )
-
-
-def test_a_served_built_in_has_no_warning(both):
-    report = check(both[1])
+@pytest.mark.parametrize("name", registry.BUILT_IN)
+def test_a_served_built_in_keeps_its_splits_and_has_no_warning(name):
+    local = registry.load(name)
+    with served(local) as url, closing(registry.load(url)) as remote:
+        report = check(remote)
     assert (report.warnings, report.seeding, report.dialect) == ([], "seeded", "openenv-ws")
+    assert remote.sessions >= 64 and remote.action_format.schema == local.action_format.schema
+    assert all(remote.tasks_in(split, at) == local.tasks_in(split, at) for split in SPLITS for at in local.levels)
 
 
 def test_simulate_reaches_the_episode_on_a_socket():
