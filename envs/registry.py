@@ -27,6 +27,8 @@ BUILT_IN = {
     "payments": "envs.payments:Payments",
 }
 DEFAULT = next(iter(BUILT_IN))
+GRPO_SCRIPT_DEFAULT = {"env": "api-testing", "env_options": {"mode": "plan"}}
+"""What `python -m training.grpo` trains on when it is given no environment."""
 
 
 def built_in(name: str) -> type[Environment]:

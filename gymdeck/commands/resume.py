@@ -18,8 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from envs.errors import BadInput
-    from gymdeck.commands._follow import be_rank, follow
     from gymdeck.commands._settings import given_settings
+    from training.foreground import be_rank, follow
     from training.runs import Run, resume
     from training.worker import world_size
 

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(config.model_dump(mode="json"), indent=2))
         return 0
 
-    from gymdeck.commands._follow import be_rank, follow
+    from training.foreground import be_rank, follow
     from training.runs import start
     from training.worker import world_size
 

@@ -16,12 +16,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from envs.errors import BadInput
-from gymdeck.commands._shared import safe, say
 from training import worker
 from training.diagnose import diagnose
 from training.runs import Run, Runs, Status, files, remaining_seconds, stop
 from training.runs.control import tidy
 from training.runs.progress import PHASE_NAMES
+from training.terminal import safe, say
 
 _TICK_SECONDS = 0.25
 _LINE_SECONDS = 10
