@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from envs.errors import BadInput
+from training.evaluate import trained_weights
 from training.runs import Run, files
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -36,10 +36,8 @@ class Weights:
 
 def weights_of(run: Run) -> Weights:
     """The final weights, or failing those the latest checkpoint."""
-    step, folder = (None, run.adapter) if run.adapter else max(run.checkpoints.items(), default=(None, None))
-    if folder is None:
-        remedy = "Wait for its first checkpoint." if run.status.live else f"Resume it: gymdeck resume {run.path}"
-        raise BadInput(f"The run {run.name} has saved no weights. {remedy}")
+    folder = trained_weights(run)
+    step = next((step for step, checkpoint in run.checkpoints.items() if checkpoint == folder), None)
     adapter = files.read_json(folder / ADAPTER_CONFIG)
     base = adapter.get("base_model_name_or_path") if isinstance(adapter, dict) else None
     return Weights(folder, str(base or run.config.model), step)
