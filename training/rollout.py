@@ -20,7 +20,8 @@ from envs.errors import Outage
 
 _log = logging.getLogger(__name__)
 
-_MAX_OPEN = 128
+_MAX_OPEN = 64
+"""Episodes at once. Each can hold a few file descriptors, of which macOS allows 256."""
 _TRIES = 3
 """An episode that a live server loses this many times is left unscored."""
 

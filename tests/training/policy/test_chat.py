@@ -1,0 +1,127 @@
+"""The loss mask is exactly the sampled tokens, and history is extended, under real models' templates."""
+
+from importlib.resources import files
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from envs.actions import TaggedText
+from envs.core import Transcript
+from tests import tiny
+from tests.training.parts import Chatter, play, tokens_of, trainable
+from training.policy.chat import Chat
+from training.policy.decoding import Cursor, Decoding
+from training.policy.engine import Engine
+from training.policy.tokens import Tokens
+from training.trl_bridge import Rollout, trl_rows
+
+CHATML = ("<|im_start|>", "<|im_end|>", "<|endoftext|>")
+LLAMA = ("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|end_of_text|>")
+GEMMA = ("<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>")
+FAMILIES = {  # Special tokens, the tokenizer's EOS and BOS, and what really ends a turn.
+    "smollm2": (CHATML, "<|im_end|>", None, "<|im_end|>"),
+    "qwen2_5": (CHATML, "<|im_end|>", None, "<|im_end|>"),
+    "qwen3": (CHATML, "<|im_end|>", None, "<|im_end|>"),
+    "llama3": (LLAMA, "<|end_of_text|>", LLAMA[0], "<|eot_id|>"),
+    "llama3_2": (LLAMA, "<|eot_id|>", LLAMA[0], "<|eot_id|>"),
+    "gemma": (GEMMA, "<eos>", "<bos>", "<end_of_turn>"),
+    "gemma3": (GEMMA, "<eos>", "<bos>", "<end_of_turn>"),
+}
+
+
+def tokenizer_of(family):
+    special, eos, bos, _ = FAMILIES[family]
+    words = tiny.tokenizer((files("trl") / "chat_templates" / f"{family}.jinja").read_text(), special, eos, bos)
+    if family == "qwen3":
+        words.add_tokens(["<think>", "</think>"])
+    return words
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_loss_mask_is_exactly_the_sampled_tokens(family, tmp_path, monkeypatch):
+    policy = trainable(tiny.build(tmp_path, words=tokenizer_of(family)))
+    sampled, choose = {}, Cursor.choose
+
+    def recorded(cursor, token, *rest):
+        sampled.setdefault(cursor.key, []).append(token)
+        choose(cursor, token, *rest)
+
+    monkeypatch.setattr(Cursor, "choose", recorded)
+    episodes = play(Engine(policy), Chatter(), groups=3, max_new_tokens=40)
+    chat = policy.chat()
+    rows = trl_rows([Rollout(tokens_of(episode), 0, False) for episode in episodes], chat.end_of_turn)
+
+    assert max(len(episode.turns) for episode in episodes) == 3
+    for episode, completion, mask in zip(episodes, rows["completion_ids"], rows["env_mask"], strict=True):
+        assert [token for token, on in zip(completion, mask, strict=True) if on] == sampled[episode.key]
+        assert completion[-1] == chat.end_of_turn
+        given_text = policy.tokenizer.decode([token for token, on in zip(completion, mask, strict=True) if not on])
+        assert all(turn.step.observation in given_text for turn in episode.turns[:-1])
+        for earlier, later in zip(episode.turns, episode.turns[1:], strict=False):
+            assert later.reply.tokens.ids[: len(earlier.reply.tokens.ids)] == earlier.reply.tokens.ids
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_demonstration_reads_as_the_template_writes_it_and_trains_the_end_of_turn(family):
+    words = tokenizer_of(family)
+    transcript = Transcript(("The disk is full", "log is huge", "done"), ("<bash>du</bash>", "<bash>rm log</bash>"))
+    tokens = Chat(words, thinking=True).demonstration("Fix it.", transcript)
+    messages = transcript.messages("Fix it.")[:-2]
+    if family == "gemma":  # Its template refuses a system role.
+        messages[:2] = [{"role": "user", "content": "Fix it.\n\nThe disk is full"}]
+    written = words.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, date_string="26 Jul 2024")
+    end = FAMILIES[family][3]
+    assert words.decode(list(tokens.ids)) == f"{written}<bash>rm log</bash>{end}"
+    imitated = words.decode([tokens.ids[choice.position] for choice in tokens.choices])
+    assert imitated == f"<bash>du</bash>{end}<bash>rm log</bash>{end}"
+
+
+def test_thinking_is_a_switch_and_old_thinking_stays_in_the_episode():
+    words = tokenizer_of("qwen3")
+    off, on = Chat(words), Chat(words, thinking=True)
+    assert (off.can_think, off.thinks, on.thinks) == (True, False, True)
+    assert words.decode(list(off.opening("p", "o"))).endswith("<think>\n\n</think>\n\n")
+    ids = on.opening("p", "o") + on.encode("<think>\nmaybe the disk\n</think>\n\nls")
+    assert "maybe the disk" in words.decode(list(on.extend(ids, "next")))
+    assert not Chat(tokenizer_of("smollm2"), thinking=True).thinks
+
+
+def written(chat, text, limit=100):
+    cursor = Cursor(Decoding(chat, TaggedText("bash", "command").complete), Tokens((5,)), 0, limit)
+    for token in chat.encode(text):
+        if not cursor.done:
+            cursor.choose(token, 0, 0)
+    return cursor.reply()
+
+
+def test_a_reply_ends_at_its_closing_tag_at_any_end_of_turn_or_at_its_limit():
+    chat = Chat(tokenizer_of("gemma"))
+    assert written(chat, "<bash>ls</bash> and more").text == "<bash>ls</bash>"
+    for end in ("<eos>", "<end_of_turn>"):
+        reply = written(chat, f"hello{end} more")
+        assert (reply.text, reply.cut_off) == ("hello", False)
+        assert chat.extend(reply.tokens.ids, "next").count(chat.end_of_turn) == 2
+    assert written(chat, "x" * 30, limit=5).cut_off
+
+
+def test_a_tag_inside_a_thinking_block_does_not_end_the_reply():
+    text = "<think>try <bash>rm x</bash>?</think><bash>ls</bash>"
+    assert written(Chat(tokenizer_of("qwen3"), thinking=True), text + " more").text == text
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3", "gemma"])
+def test_outside_text_never_becomes_a_control_token(family):
+    chat = Chat(tokenizer_of(family))
+    control = set(chat.tokenizer.added_tokens_decoder)
+    pieces = [token.content for token in chat.tokenizer.added_tokens_decoder.values()] + ["<", "|", "a", "\ud800"]
+
+    def controls(text):
+        return [token for token in chat.extend(chat.opening(text, text) + chat.encode("x"), text) if token in control]
+
+    @settings(derandomize=True, deadline=None, max_examples=40)
+    @given(st.lists(st.sampled_from(pieces), min_size=1, max_size=6).map("".join))
+    def holds(text):
+        assert controls(text) == controls("plain")
+
+    holds()
