@@ -5,16 +5,14 @@ from __future__ import annotations
 import argparse
 import difflib
 import importlib
-import io
-import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from envs.errors import BadInput, GymdeckError, unknown
+from envs.errors import BadInput, unknown
 from gymdeck import commands
-from gymdeck.commands._shared import say
+from training.terminal import exit_status
 
 
 def _parsers(only: str | None) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -62,19 +60,4 @@ def _dispatch(words: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # A model may write what this terminal cannot.
-    try:
-        status = _dispatch(sys.argv[1:] if argv is None else argv)
-        sys.stdout.flush()
-        return status
-    except GymdeckError as error:
-        say(f"Error: {error}")
-        return 2 if isinstance(error, BadInput) else 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        # The reader, such as `head`, has left. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    return exit_status(lambda: _dispatch(sys.argv[1:] if argv is None else argv))
