@@ -53,10 +53,10 @@ class Storage(ABC):
 
 
 def _files_of(folder: Path) -> list[Path]:
-    """Relative paths, with whatever vouches for other files after them. Dot files belong to the live worker."""
+    """Relative paths, with whatever vouches for other files after them. Scratch and tracker files are left out."""
     found: list[Path] = []
     for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "wandb"]
         found += [Path(parent, name).relative_to(folder) for name in names if not name.startswith(".")]
     return sorted(found, key=lambda path: ({checkpoints.MANIFEST: 1, files.STATUS: 2}.get(path.name, 0), path))
 
