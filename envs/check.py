@@ -128,10 +128,11 @@ def _variety(probes: Probes) -> tuple[str, bool]:
     # A server's client has compared starts already, and knows to look past the ids in them.
     if told is None and len(set(probes.starts(probes.seeds()))) > 1:
         return "seeded", False
-    if hidden := probes.hidden_variety():
+    if hidden := probes.hidden_variety(probes.seeds()):
         return "seeded" if hidden == "seeded" else "fixed", False
-    kinds = {(problem.task, problem.level): problem for problem in map(probes.problem, range(4))}
-    return "fixed", len(kinds) == 1 or len(set(probes.starts(list(kinds.values())))) == 1
+    kinds = list({(one.task, one.level): one for one in map(probes.problem, range(4))}.values())
+    # Tasks may start alike and still be graded differently.
+    return "fixed", len(kinds) == 1 or (len(set(probes.starts(kinds))) == 1 and not probes.hidden_variety(kinds))
 
 
 def _has_signal(probes: Probes) -> bool:
@@ -172,8 +173,8 @@ def _flat_reward(probes: Probes) -> str | None:
 def _never_ends(probes: Probes) -> str:
     return (
         f"None of {len(probes.episodes) + 1} episodes ended, one of them left to run for {LONG_EPISODE} turns or more. "
-        f"Training will cut each off after {probes.env.max_turns} turns, and will never see a reward that is paid at "
-        "the end. Have the environment say done."
+        "Either episodes never end, or only at a goal that these agents did not reach. Training will cut each off "
+        f"after {probes.env.max_turns} turns, with no final reward. Have the environment say done at a turn limit."
     )
 
 

@@ -60,12 +60,12 @@ class Probes:
         task, level = self._kinds[0]
         return [Problem(task, level, "train", seed) for seed in range(_SEEDS)]
 
-    def hidden_variety(self) -> Literal["seeded", "unseeded"] | None:
+    def hidden_variety(self, problems: Sequence[Problem]) -> Literal["seeded", "unseeded"] | None:
         """Whether problems that look alike answer the same moves differently, as with a secret number to guess."""
         scripts = [self.env.scripts["expert"]] if "expert" in self.env.scripts else []
         turns = min(self.turns, 8)
         scripts += [self._random] * (18 // (turns + 1))
-        first, *others = self.seeds()
+        first, *others = problems
         for key, script in enumerate(scripts):
             episode = self._play(first, script, key, turns)
             for other in others:

@@ -251,12 +251,13 @@ def test_single_problem_is_not_hidden_by_ids_in_the_text():
     assert list(warnings_of(Stamped)) == ["single_problem"]
 
 
-def test_fixed_tasks_are_several_problems():
+@pytest.mark.parametrize("named", [True, False])
+def test_fixed_tasks_are_several_problems_even_when_they_start_alike(named):
     class Tasks(Secret):
         tasks = ("a", "b")
 
         def reset(self, seed, task):
-            return f"{task}: {super().reset(task)}"
+            return f"{task * named} {super().reset(task)}"
 
     report = report_on(Tasks)
     assert (report.warnings, report.seeding) == ([], "fixed")
