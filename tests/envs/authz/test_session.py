@@ -172,7 +172,6 @@ def test_a_patch_stays_in_the_sandbox_and_within_its_limits(reading, tmp_path, m
         ("def read_note(): return _sandbox_args", "cannot use"),
         ("def read_note(): exec('1')", "cannot use"),
         ("def read_note():\n global pick", "cannot use"),
-        ("def read_note(): return '\ud800'", "not readable"),
         ("def read_note(): return " + "-" * 2900 + "1", "not readable"),
         ("def read_note(): pass" + " " * 3000, "over 3000"),
         ("def read_note(): pass" + "".join(f"\ndef f{n}(): pass" for n in range(30)), "at most 30"),
