@@ -62,6 +62,9 @@ class RunConfig(BaseModel):
     promote_at: float = _setting(0.70, "adaptive: success average that moves up a level", ge=0, le=1)
     demote_at: float = _setting(0.35, "adaptive: success average that moves down a level", ge=0, le=1)
     unlock_steps: tuple[int, ...] = _setting((), "schedule: the step at which each level after the first unlocks")
+    train_problems: int | None = _setting(
+        None, "Distinct problems for GRPO. Default: always fresh ones", ge=1, le=100_000
+    )
     flat_retries: int = _setting(0, "Groups with equal rewards to replace with fresh ones, at most, a step", ge=0)
 
     temperature: float = _setting(1.0, "Sampling temperature, in training and evaluation", gt=0, le=10)

@@ -51,6 +51,8 @@ class Curriculum:
                 f"The schedule curriculum needs one unlock step for each level after the first: "
                 f"{len(self._levels) - 1} for levels {list(self._levels)}. Set unlock_steps."
             )
+        pool_size, first = config.train_problems or 0, first_problem(config, "grpo")
+        self._pool = spread(env, "train", self._levels, config.task, pool_size, first)
         self._rung = 0
         self._since_change = 0
         self._averages = [0.0] * len(self._levels)
@@ -67,7 +69,12 @@ class Curriculum:
         else:
             level = rng.choice(self._unlocked(step))
         seed = first_problem(config, "grpo") + (step - 1) * config.groups + slot
-        return self._env.problem(rng.randrange(_SEEDS) if redraw else seed, "train", level, config.task)
+        if redraw:
+            seed = rng.randrange(_SEEDS)
+        if self._pool:
+            pool = [problem for problem in self._pool if problem.level == level] or self._pool
+            return pool[seed % len(pool)]
+        return self._env.problem(seed, "train", level, config.task)
 
     def record(self, level: int, success: float | None) -> None:
         """Count one group, by the share of its episodes that were fixed. None where the environment cannot tell."""

@@ -72,7 +72,9 @@ def train(job: Job) -> None:
     checkpoint = job.ranks.first(writer.latest_checkpoint)
     steps = _Steps(job, checkpoint)
     arguments = grpo_arguments(config, job.engine.policy, writer.path / "checkpoints", job.ranks.count)
-    trainer = EngineTrainer(job.engine, arguments, steps.collect, callbacks=[steps])
+    trainer = EngineTrainer(job.engine, arguments, steps.collect)
+    # After TRL's own flow, and before the trackers, for which it adds figures to each step's log.
+    trainer.callback_handler.callbacks.insert(1, steps)
     trainer.remove_callback(PrinterCallback)
     try:
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
