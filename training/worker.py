@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import os
+import re
 import signal
 import socket
 import sys
@@ -150,7 +151,7 @@ class _Supervisor:
     def _hidden(self, text: str) -> str:
         for secret in (self._credential, os.environ.get("HF_TOKEN"), os.environ.get("WANDB_API_KEY")):
             # A credential may be a whole header, of which a library would quote only the value.
-            if secret and secret.strip() and len(value := secret.split()[-1]) >= 6:
+            if secret and len(value := re.split(r"[\s:]", secret.strip())[-1]) >= 6:
                 text = text.replace(value, "[hidden]")
         return text
 

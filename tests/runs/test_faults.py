@@ -5,7 +5,9 @@ from training import worker
 from training.runs import launch
 
 
-def test_a_real_run_killed_during_a_save_and_mid_step_resumes_to_the_unbroken_weights(tiny_model, tmp_path, monkeypatch):
+def test_a_real_run_killed_during_a_save_and_mid_step_resumes_to_the_unbroken_weights(
+    tiny_model, tmp_path, monkeypatch
+):
     monkeypatch.setattr(launch, "WORKER", worker.__name__)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     config = faults.small_config(tiny_model, steps=12)

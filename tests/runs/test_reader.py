@@ -195,3 +195,15 @@ def test_other_ranks_write_nothing(root, monkeypatch):
     writer.update_config(writer.config.model_copy(update={"max_turns": 3}))
     writer.complete("grpo")
     assert writer.completed("grpo") and before == {file: file.read_bytes() for file in path.iterdir()}
+
+
+def test_a_format_1_folder_stays_readable():
+    """The folder is a real two-step run of SmolLM2-135M-Instruct, without its weights, plots and log. Never edit it."""
+    run = Run(FIXTURE)
+    assert (run.damage, run.status.state, run.config.env, run.config.steps) == (None, "finished", "sysadmin", 2)
+    assert [(row.step, row.fix_rate) for row in run.steps()] == [(1, 0.0625), (2, 0.125)]
+    assert [row.source for row in run.warm_start()] == ["expert", "expert"]
+    assert (len(run.episodes("grpo")), len(run.episodes("grpo", outcome="fixed"))) == (32, 3)
+    assert run.episode(run.episodes("baseline:expert")[0].offset)["turns"][0]["reply"].startswith("<bash>")
+    assert run.results["baseline_agents"]["expert"]["all"]["fix_rate"] == 1 and run.environment["name"] == "sysadmin"
+    assert diagnose(run) == []
