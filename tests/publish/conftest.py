@@ -47,3 +47,17 @@ def finished(_finished, tmp_path):
 def no_charts(monkeypatch):
     """Drawing takes most of a push's time."""
     monkeypatch.setattr("training.report.plots.draw", lambda *what: {})
+
+
+@pytest.fixture
+def offline_wandb(monkeypatch, tmp_path):
+    import wandb
+
+    for name in ("WANDB_API_KEY", "WANDB_DIR", "WANDB_PROJECT"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "NETRC"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    yield
+    wandb.teardown()

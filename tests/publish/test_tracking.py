@@ -6,19 +6,7 @@ from training import report
 from training.publish.tracking import tracking
 from training.runs import RunWriter
 
-
-@pytest.fixture(autouse=True)
-def offline(monkeypatch, tmp_path):
-    import wandb
-
-    for name in ("WANDB_API_KEY", "WANDB_DIR", "WANDB_PROJECT"):
-        monkeypatch.delenv(name, raising=False)
-    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "NETRC"):
-        monkeypatch.setenv(name, str(tmp_path / name))
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    yield
-    wandb.teardown()
+pytestmark = pytest.mark.usefixtures("offline_wandb")
 
 
 def logged(writer):
