@@ -19,8 +19,7 @@ find_python() {
 
 set_up() {
     local requirements=$1 python wanted
-    # pip stands for the whole of .venv: it is missing from a half-made one, and stops working in a moved one.
-    if ! .venv/bin/pip --version >/dev/null 2>&1; then
+    if ! .venv/bin/python -c '' 2>/dev/null; then
         python=$(find_python)
         echo "Creating .venv with $("$python" --version)" >&2
         if ! "$python" -m venv --clear .venv; then
@@ -31,6 +30,8 @@ set_up() {
     wanted="$(pwd -P) $(cat pyproject.toml requirements.txt "$requirements" | cksum)"
     if [[ "$(cat ".venv/.$requirements.done" 2>/dev/null)" != "$wanted" ]]; then
         echo "Installing $requirements. The first time takes a few minutes." >&2
+        # A .venv that was interrupted, or made by another tool, has no pip.
+        .venv/bin/python -m pip --version >/dev/null 2>&1 || .venv/bin/python -m ensurepip >/dev/null
         .venv/bin/python -m pip install --disable-pip-version-check --quiet -r "$requirements" >&2
         .venv/bin/python -m pip install --disable-pip-version-check --quiet --no-deps --editable . >&2
         echo "$wanted" >".venv/.$requirements.done"

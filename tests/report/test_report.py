@@ -43,7 +43,7 @@ def test_a_whole_run_gets_every_table_comparison_and_chart(tmp_path):
     assert (grpo["delta"], grpo["problems"], grpo["verdict"]) == (pytest.approx(gain), 64, "better")
     assert row_of(results, "expert", "fix_rate")["verdict"] == "worse"
     assert "total_bugs" not in {row["metric"] for row in results["comparisons"]}
-    assert "GRPO left it better than the warm start" in results["verdict"] and results["verdict"] in text
+    assert "GRPO improved on the warm start" in results["verdict"] and results["verdict"] in text
     assert "temperature 1" in text and results["caveats"] == []
     assert MARKDOWN.render(text).count("<table>") == 4
     assert max(len(line) for line in text.splitlines() if line.startswith("|")) <= 100

@@ -48,6 +48,8 @@ def _introduction(weights: Weights, adapter: bool, licence: Mapping[str, str], r
         f"{plain(results['environment'])}.",
         f"The base model's licence is {plain(terms)}." if terms else "See the base model for its licence.",
     ]
+    if privacy.without_folder(weights.base) != results["training_args"]["model"]:
+        sentences.append("Training went on from an earlier adapter, which the results call the base model.")
     if weights.step is not None:
         sentences.append(f"This is the checkpoint at step {weights.step} of a run that had not finished.")
     return " ".join(sentences)

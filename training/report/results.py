@@ -56,16 +56,19 @@ def _caveats(agents: Agents, greedy: bool) -> Iterator[str]:
             yield f"{unknown} episodes ({name}) did not say whether they succeeded, and are not in the fix rate."
 
 
-def _judge(subject: str, row: Mapping[str, Any], agents: Mapping[str, Any]) -> str:
-    metric = row["metric"]
+def _judge(row: Mapping[str, Any], agents: Mapping[str, Any]) -> str:
+    metric, verdict = row["metric"], row["verdict"]
+    if row["before"] == WARM:
+        claims = {"better": "GRPO improved on the warm start", "worse": "GRPO made the warm-started model worse"}
+        claim = claims.get(verdict, "There are too few episodes to tell whether GRPO improved on the warm start")
+    else:
+        model = "trained model" if row["after"] == TRAINED else "warm-started model"
+        claim = f"The {model} is {verdict} than the base model"
+        if verdict not in ("better", "worse"):
+            claim = f"There are too few episodes to tell whether the {model} is better than the base model"
     before, after = (markdown.figure(agents[row[end]]["all"][metric], metric) for end in ("before", "after"))
     delta, interval = markdown.change(row)
-    outcome = row["verdict"] if row["verdict"] in ("better", "worse") else "not clearly better or worse"
-    other = "the base model" if row["before"] == BASE else "the warm start"
-    return (
-        f"{subject} {outcome} than {other}: {markdown.metric_name(metric)} {before} to {after} "
-        f"({delta}, 95% interval {interval}){'' if outcome == row['verdict'] else ', too few episodes to tell'}."
-    )
+    return f"{claim}: {markdown.metric_name(metric)} went from {before} to {after} ({delta}, 95% interval {interval})."
 
 
 def _verdict(results: Mapping[str, Any]) -> str:
@@ -73,15 +76,12 @@ def _verdict(results: Mapping[str, Any]) -> str:
     rows = {(row["before"], row["after"], row["metric"]): row for row in results["comparisons"]}
     # Success is what was asked for; reward is the guide only where success is unknown, or never seen.
     metric = "fix_rate" if any(agents[key]["all"]["fix_rate"] for key in MODELS if key in agents) else "total_reward"
-    stages = [("The trained model is", BASE, TRAINED), ("GRPO left it", WARM, TRAINED)]
-    if TRAINED not in agents:
-        stages = [("The warm-started model is", BASE, WARM)]
     sentences = []
-    for subject, before, after in stages:
+    for before, after in [(BASE, TRAINED), (WARM, TRAINED)] if TRAINED in agents else [(BASE, WARM)]:
         by_reward = rows.get((before, after, "total_reward"))
         if by_reward and (before == BASE or results["training"]["grpo_steps"]):
             row = rows.get((before, after, metric), by_reward)
-            sentences.append(_judge(subject, row, agents))
+            sentences.append(_judge(row, agents))
             if by_reward["verdict"] in {"better", "worse"} - {row["verdict"]}:
                 sentences.append(f"By reward it is {by_reward['verdict']} ({markdown.change(by_reward)[0]}).")
     if agents.get(TRAINED, {}).get("all", {}).get("fix_rate") == 0:
