@@ -134,13 +134,14 @@ def push(run_path: str | Path, repo: str, private: bool = True) -> str:
         stale = [name for name in held if name not in sent and re.match(r"metrics/plots/|model.*\.safetensors", name)]
         with client.hub(f"push to {repo}") as api:
             api.create_repo(repo, private=private, exist_ok=True)
-            changes = [*(CommitOperationAdd(*file) for file in sent.items()), *map(CommitOperationDelete, stale)]
-            api.create_commit(repo, changes, commit_message="Add a model trained with Gymdeck")
+            adds, deletes = [CommitOperationAdd(*file) for file in sent.items()], map(CommitOperationDelete, stale)
+            api.create_commit(repo, [*adds, *deletes], commit_message="Add a model trained with Gymdeck")
     _forget_failure(run)
     return f"{api.endpoint}/{repo}"
 
 
 def _forget_failure(run: Run) -> None:
     notices = run.notices
-    if not run.status.live and notices.pop("push_failed", None):
+    if not run.status.live and "push_failed" in notices:
+        del notices["push_failed"]
         files.write_json(run.path / files.NOTICES, notices)

@@ -21,7 +21,9 @@ def write(writer: RunWriter, final: bool = False) -> None:
 def write_to(run: Run, folder: Path, charts: bool, notices: bool = True) -> dict[str, Any]:
     """Returns what results.json holds. Notices are addressed to the run's owner, so a published report has none."""
     agents = results.evaluations(run)
-    found = results.build(run, agents) | ({} if notices else {"notices": []})
+    found = results.build(run, agents)
+    if not notices:
+        found["notices"] = []
     files.write_json(folder / "results.json", found)
     with files.replacing(folder / "results.md") as file:
         file.write(markdown.render(found).encode())

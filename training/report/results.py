@@ -13,7 +13,7 @@ from training.runs import Run
 Agents = Mapping[str, Sequence[Record]]
 
 
-def evaluations(run: Run) -> dict[str, list[Record]]:
+def evaluations(run: Run) -> Agents:
     """The rows of each evaluation phase. Of two rows for one problem, the later counts."""
     phases = [phase for phase in run.episode_phases() if phase in MODELS or phase.startswith(BASELINE)]
     rows = {phase: {entry.group: run.episode(entry.offset) for entry in run.episodes(phase)} for phase in phases}

@@ -1,0 +1,210 @@
+"""Installs the committed code as a user would, in a scratch folder, then trains 2 steps and opens the dashboard.
+
+    python -m benchmarks.install wheel git
+    sudo .venv/bin/python -m benchmarks.install space --python /usr/bin/python3.11
+
+`space` replays the Dockerfile's steps as uid 1000 with a Space's variables, since building it needs a Docker engine.
+Each takes minutes, and downloads every dependency. The model is a tiny random one.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from tests import tiny
+from tests.runs.hub import Hub
+
+ROOT = Path(__file__).parents[1]
+SETTINGS = {"steps": 2, "group_size": 2, "warm_start_steps": 1, "eval_episodes": 2, "max_turns": 2, "max_new_tokens": 8}
+PACKAGES = ("envs", "training", "gymdeck")
+
+
+def run(*command: object, **how: Any) -> None:
+    print("$", *command, flush=True)
+    subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL, **how)
+
+
+def require(holds: object, what: str) -> None:
+    if not holds:
+        sys.exit(f"FAILED: {what}")
+    print(f"ok: {what}", flush=True)
+
+
+def wait_for(ready: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + 600
+    while not (done := ready()) and time.monotonic() < deadline:
+        time.sleep(2)
+    require(done, what)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def dashboard(command: list[str], port: int, **how: Any) -> Iterator[None]:
+    def answers() -> bool:
+        if server.poll() is not None:
+            sys.exit("FAILED: the dashboard ended")
+        try:
+            return "Gymdeck" in requests.get(f"http://127.0.0.1:{port}", timeout=60).text
+        except requests.ConnectionError:
+            return False
+
+    with subprocess.Popen(command, **how) as server:
+        try:
+            wait_for(answers, "the dashboard serves its page")
+            yield
+        finally:
+            server.terminate()
+
+
+def state_of(run_folder: Path) -> str | None:
+    status = run_folder / "status.json"
+    return json.loads(status.read_text())["state"] if status.exists() else None
+
+
+def require_trained(run_folder: Path, port: int) -> None:
+    steps = (run_folder / "steps.jsonl").read_text().splitlines()
+    require(state_of(run_folder) == "finished" and len(steps) == 2, "the run finished, with 2 steps")
+    chart = requests.get(f"http://127.0.0.1:{port}/gymdeck/plots/{run_folder.name}/reward_comparison.png", timeout=60)
+    require(chart.content.startswith(b"\x89PNG"), "the dashboard serves the run's chart")
+
+
+def package(kind: str, source: Path, scratch: Path, python: str, model: str) -> None:
+    tracked = subprocess.check_output(["git", "ls-files", *PACKAGES], cwd=source, text=True).splitlines()
+    target = f"git+{source.as_uri()}"
+    if kind == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", scratch / "dist", source, stderr=subprocess.DEVNULL)
+        target = str(next(scratch.glob("dist/*.whl")))
+        require(set(tracked) <= set(zipfile.ZipFile(target).namelist()), "the wheel holds every file")
+    tools = scratch / "venv" / "bin"
+    run(python, "-m", "venv", tools.parent)
+    run(tools / "pip", "install", *re.findall(r"^torch==\S+", (source / "requirements.txt").read_text(), re.MULTILINE))
+    run(tools / "pip", "install", target)
+    (installed,) = tools.parent.glob("lib/python*/site-packages")
+    require(all((installed / name).exists() for name in tracked), f"all {len(tracked)} files are installed")
+
+    project = scratch / "project"
+    for name in ("envs", "training"):
+        (project / name).mkdir(parents=True)
+        (project / name / "__init__.py").write_text(f"raise SystemExit('imported the {name}/ of the current folder')")
+    (project / "small.json").write_text(json.dumps(SETTINGS | {"model": model}))
+    ignored = ("PYTHONPATH", "GYMDECK_RUNS")
+    how = {"cwd": project, "env": {name: value for name, value in os.environ.items() if name not in ignored}}
+    run(tools / "gymdeck", "train", "small.json", **how)
+    (run_folder,) = project.glob("runs/[!.]*")
+    run(tools / "gymdeck", "export", run_folder, "--what", "merged", **how)
+    port = free_port()
+    with dashboard([str(tools / "gymdeck"), "ui", "--port", str(port)], port, **how):
+        require_trained(run_folder, port)
+
+
+def instructions(dockerfile: str) -> Iterator[tuple[str, str]]:
+    for line in dockerfile.replace("\\\n", " ").splitlines():
+        if line.strip() and not line.startswith("#"):
+            verb, _, rest = line.partition(" ")
+            yield verb, rest.strip()
+
+
+def replay(source: Path, scratch: Path, python: str, port: int) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """Builds under `scratch` what the image would hold. Returns how to run in it, and its two commands."""
+    home, commands = scratch / "home" / "user", {}
+    for folder in ("bin", "etc"):
+        (scratch / folder).mkdir()
+    (scratch / "bin" / "python").symlink_to(python)
+    variables = {name: value for name, value in os.environ.items() if re.match(r"PIP_|SSL_CERT|OMP_", name)}
+    variables["PATH"] = f"{scratch}/bin:/usr/sbin:/usr/bin:/bin"
+    how: dict[str, Any] = {"env": variables, "cwd": scratch}
+    ignored = [line.removeprefix("**/") for line in (source / ".dockerignore").read_text().split()]
+    for verb, rest in instructions((source / "Dockerfile").read_text().replace("7860", str(port))):
+        rest = rest.replace("/home/user", str(home))
+        if verb == "RUN":
+            run("sh", "-c", rest.replace("useradd", f"useradd --prefix {scratch}"), **how)
+        elif verb == "USER":
+            how |= {"user": int(rest), "group": int(rest), "extra_groups": []}
+        elif verb == "ENV":
+            variables |= [pair.replace("$PATH", variables["PATH"]).split("=", 1) for pair in shlex.split(rest)]
+        elif verb == "WORKDIR":
+            how["cwd"] = Path(rest)
+        elif verb == "COPY":
+            owner, name, _ = rest.removeprefix("--chown=").split()
+            if name == ".":
+                shutil.copytree(source, how["cwd"], ignore=shutil.ignore_patterns(*ignored), dirs_exist_ok=True)
+            else:
+                shutil.copy(source / name, how["cwd"])
+            run("chown", "-R", owner, how["cwd"])
+        elif verb in ("CMD", "HEALTHCHECK"):
+            commands[verb] = json.loads(rest[rest.index("[") :])
+        elif verb not in ("FROM", "EXPOSE"):
+            sys.exit(f"FAILED: {verb} cannot be replayed")
+    return how, commands
+
+
+def space(source: Path, scratch: Path, python: str, model: str) -> None:
+    require(os.geteuid() == 0, "running as root, which is needed to become uid 1000")
+    port, storage = free_port(), scratch / "data"
+    how, commands = replay(source, scratch, python, port)
+    storage.mkdir()
+    shutil.chown(storage, 1000)
+    (scratch / "small.json").write_text(json.dumps(SETTINGS | {"model": model}))
+    with Hub() as hub:
+        how["env"] |= {
+            "SYSTEM": "spaces",
+            "SPACE_ID": "me/gymdeck",
+            "SPACE_AUTHOR_NAME": "me",
+            "SPACE_HOST": "me-gymdeck.hf.space",
+            "CPU_CORES": "2",
+            "OAUTH_CLIENT_ID": "id",
+            "OAUTH_CLIENT_SECRET": "secret",
+            "OAUTH_SCOPES": "openid profile",
+            "OPENID_PROVIDER_URL": hub.url,
+            "HF_ENDPOINT": hub.url,
+            "GYMDECK_STORAGE": str(storage),
+            "GYMDECK_AUTOSTART": str(scratch / "small.json"),
+        }
+        with dashboard(commands["CMD"], port, **how):
+            require(subprocess.call(commands["HEALTHCHECK"], **how) == 0, "the health check passes")
+            wait_for(lambda: {state_of(at) for at in storage.glob("*/*")} & {"finished", "failed"}, "the run is stored")
+            require_trained(next(how["cwd"].glob("runs/[!.]*")), port)
+    require(subprocess.call(commands["HEALTHCHECK"], stderr=subprocess.DEVNULL, **how), "it fails with no dashboard")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kinds", nargs="+", choices=["wheel", "git", "space"])
+    parser.add_argument("--python", default=sys.executable, help="For `space`, one that uid 1000 may run")
+    args = parser.parse_args()
+    for kind in args.kinds:
+        with tempfile.TemporaryDirectory(prefix="gymdeck-install-") as folder:
+            scratch = Path(folder)
+            run("git", "clone", "--quiet", ROOT, scratch / "source")
+            model = tiny.build(scratch / "model")
+            run("chmod", "-R", "a+rX", scratch)
+            if kind == "space":
+                space(scratch / "source", scratch, args.python, model)
+            else:
+                package(kind, scratch / "source", scratch, args.python, model)
+        print(f"PASSED: {kind}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
