@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from typing import Any
@@ -96,7 +97,8 @@ class Events:
                 yield shown(error)
 
         run = stream if inspect.isgeneratorfunction(handler) else once
-        run.__name__ = handler.__name__
+        # With its tab's name in front, so that it leaves `stop` and `ask` to the API.
+        run.__name__ = re.sub(r"(Tab|View)?\.", "_", handler.__qualname__).strip("_").lower()
         # Gradio's default is one call at a time for all viewers together.
         options = {"concurrency_limit": None, "show_progress": "hidden", "api_visibility": "private", **options}
         return gr.on(list(triggers), run, list(inputs), outputs, **options)

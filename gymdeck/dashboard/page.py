@@ -75,6 +75,8 @@ def theme() -> gr.themes.Base:
 def build(deck: Deck) -> gr.Blocks:
     with gr.Blocks(title="Gymdeck", analytics_enabled=False, delete_cache=(3600, 6 * 3600)) as blocks:
         _Page(deck, blocks)
+    # Gradio keeps a copy of the page for each session, up to 10,000 of them. No handler here depends on one.
+    blocks.state_session_capacity = 128
     return blocks
 
 
@@ -82,7 +84,7 @@ class _Page:
     def __init__(self, deck: Deck, blocks: gr.Blocks) -> None:
         self._deck = deck
         contests = Contests(deck)
-        header = render("parts", "header", owner=None, access=deck.access, warnings=())
+        header = render("parts", "header", owner=None, access=deck.access, news=())
         self._header = panel(header, "header", js_on_load=(STATIC / "sign_in.js").read_text())
         with gr.Row(elem_classes="actions", visible=deck.access.on_space):
             if deck.access.hub_sign_in:
@@ -102,7 +104,7 @@ class _Page:
 
         events = Events(deck.access)
         setup.wire(events, blocks.load)
-        training.wire(events, [blocks.load, training_tab.select])
+        training.wire(events, training_tab.select)
         monitor.wire(events, [blocks.load, monitor_tab.select])
         demo.wire(events, demo_tab.select, blocks)
         api.attach(deck, contests, events)
@@ -131,9 +133,10 @@ class _Page:
 
     def _top(self, owner: bool) -> Updates:
         unsaved = space.storage_warning(self._deck.runs.root) if owner else None
-        warnings = [*self._deck.boot_messages, *([unsaved] if unsaved else [])] if owner else []
+        news = [("info", message) for message in self._deck.boot_messages if owner]
+        news += [("warning", unsaved)] if unsaved else []
         return {
-            self._header: render("parts", "header", owner=owner, access=self._deck.access, warnings=warnings),
+            self._header: render("parts", "header", owner=owner, access=self._deck.access, news=news),
             self._use_hub: gr.update(visible=bool(unsaved)),
         }
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import socket
 import threading
 import webbrowser
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -16,10 +18,12 @@ from fastapi import APIRouter, Body, FastAPI, Request
 from fastapi.responses import FileResponse, JSONResponse, Response
 from starlette.middleware import Middleware
 
+from envs import serve
 from envs.errors import BadInput, GymdeckError
 from gymdeck.dashboard import page
 from gymdeck.dashboard.access import COOKIE, SIGNED_IN_SECONDS, Access, Refused
 from gymdeck.dashboard.deck import Deck
+from gymdeck.dashboard.demo.contest import load_for_visitors
 from gymdeck.dashboard.guard import Guard
 from gymdeck.dashboard.render import STATIC
 from gymdeck.dashboard.sight import Sight
@@ -41,10 +45,12 @@ def launch(
     host = (host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if on_space else "127.0.0.1")).strip("[]")
     deck = Deck(Access(host), runs, envs)
     try:
-        with listen(host, port) as listener:
+        with _listen(host, port) as listener:
             shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
             url = f"http://{shown}:{listener.getsockname()[1]}"
             server = make_server(deck)
+            # Cutting the streams of open pages at Ctrl-C is no error.
+            logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
             # Restoring from the Hub can take minutes, and a Space that does not answer is taken for broken.
             threading.Thread(target=_boot, args=(deck,), daemon=True).start()
             print(f"Gymdeck is at {url} and keeps its runs in {deck.runs.root}", flush=True)
@@ -60,21 +66,20 @@ def launch(
         deck.close()
 
 
-def listen(host: str, port: int | None) -> socket.socket:
+def _listen(host: str, port: int | None) -> socket.socket:
     """With no port, GRADIO_SERVER_PORT or the first free one from 7860."""
     if port is None and (named := os.environ.get("GRADIO_SERVER_PORT", "").strip()).isdecimal():
         port = int(named)
-    failure: Exception | None = None
-    for candidate in _PORTS if port is None else [port]:
-        try:
-            return socket.create_server((host, candidate), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        except (OSError, OverflowError) as error:
-            failure = error
-    where = host if port is None else f"{host}, port {port}"
-    raise BadInput(f"Cannot listen on {where}: {failure}. Choose another with --host or --port.")
+    *others, last = _PORTS if port is None else [port]
+    for candidate in others:
+        with suppress(BadInput):
+            return serve.listen(host, candidate)
+    return serve.listen(host, last)
 
 
 def make_server(deck: Deck) -> uvicorn.Server:
+    # After each queued event Gradio would summarise the last 10,000 with pandas, for a page that is switched off.
+    os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(10**12))
     app = FastAPI(openapi_url=None)
     gr.mount_gradio_app(
         app,
@@ -95,7 +100,7 @@ def make_server(deck: Deck) -> uvicorn.Server:
         mcp_server=False,
     )
     # Open pages hold streams that never end by themselves, so Ctrl-C does not wait for them.
-    config = uvicorn.Config(app, log_level="critical", proxy_headers=False, timeout_graceful_shutdown=1, ws="none")
+    config = uvicorn.Config(app, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1, ws="none")
     return uvicorn.Server(config)
 
 
@@ -103,6 +108,11 @@ def _boot(deck: Deck) -> None:
     deck.boot_messages = boot(deck.runs.root)
     for message in deck.boot_messages:
         print(message, flush=True)
+    if not deck.access.local:
+        try:
+            load_for_visitors(deck)
+        except GymdeckError as error:
+            deck.boot_messages.append(f"The Demo's model could not be loaded for visitors. {error}")
 
 
 def _routes(deck: Deck) -> APIRouter:

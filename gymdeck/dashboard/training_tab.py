@@ -132,12 +132,12 @@ class TrainingTab:
                 elem_classes="mono",
             )
 
-    def wire(self, events: Events, opened: Sequence[Any]) -> None:
+    def wire(self, events: Events, opened: Any) -> None:
         # Setup's choices are read when this tab opens, so that a half-typed URL or token is never sent.
         edits = [control.change for control in (self._preset, self._source, self._other, self._wandb)]
         edits += [control.change for control in self._fields.values()]
         events.on(
-            [*opened, *edits],
+            [opened, *edits],
             self.preview,
             Who.ANYONE,
             inputs=self.inputs,

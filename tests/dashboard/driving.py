@@ -11,9 +11,10 @@ from functools import cached_property
 import requests
 from playwright.sync_api import expect, sync_playwright
 
+from envs.serve import listen
 from gymdeck.dashboard.access import Access
 from gymdeck.dashboard.deck import Deck
-from gymdeck.dashboard.server import listen, make_server
+from gymdeck.dashboard.server import make_server
 
 PATIENCE_MS = 120_000
 _QUIET = [
@@ -137,3 +138,10 @@ def choose(page, label, value):
 def pick(page, label, option):
     page.get_by_label(label, exact=True).click()
     page.get_by_role("option", name=option, exact=True).click()
+
+
+def points(page, at_least):
+    """Waits until the reward curve has that many, and says how many it has."""
+    count = f"+document.querySelector('[data-chart=reward]')?.dataset.points >= {at_least}"
+    page.wait_for_function(f"() => {count}", timeout=600_000, polling=250)
+    return int(page.locator("[data-chart=reward]").get_attribute("data-points"))

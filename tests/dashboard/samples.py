@@ -1,8 +1,11 @@
 """Run folders written with the real writer, in which a script that improves on schedule stands for the model."""
 
+import io
 import random
 from contextlib import closing
 from statistics import fmean
+
+from PIL import Image
 
 from envs import registry
 from envs.attempt import play_script
@@ -78,3 +81,9 @@ def played(root, name, state="finished", steps=40, problems=12, charts=False, **
     if state != "running":
         writer.end(state, "Out of memory. Lower token_budget, and resume." if state == "failed" else None)
     return writer
+
+
+def picture():
+    file = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(file, "PNG")
+    return file.getvalue()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ ASKS_A_MINUTE = 6
 _ASKS_A_MINUTE_IN_ALL = 30
 _MOVES_A_MINUTE = 60
 _VISITORS_AT_ONCE = 2
+_LOOK_SECONDS = 10
 
 
 @dataclass
@@ -76,6 +78,15 @@ def weights_of(run: Run) -> tuple[str, Path] | None:
     if "warm_start" in run.status.completed and any((run.path / "warm_start").glob("*.safetensors")):
         return "after the warm start, before GRPO", run.path / "warm_start"
     return None
+
+
+def load_for_visitors(deck: Deck) -> None:
+    """Visitors cannot load a model, so a launch that is open to them loads the one that was trained last."""
+    while deck.runs.live():
+        time.sleep(_LOOK_SECONDS)
+    run = next((run for run in deck.runs.all() if not run.damage and weights_of(run)), None)
+    if run and not deck.models.loaded:
+        deck.models.load(run.config.model, run.config.precision)
 
 
 def nth_problem(env: Environment, config: RunConfig, number: int, split: Split = "test") -> Problem:
@@ -227,11 +238,10 @@ class Contests:
         viewer = subject.viewer
         if viewer.owner:
             return
-        # A visitor never chooses what is loaded. After a restart it is what the owner trained last.
         loaded = self._deck.models.loaded
-        trained = (run.config.model for run in self._deck.runs.all() if not run.damage and weights_of(run))
-        if subject.config.model != (loaded.model if loaded else next(trained, None)):
-            raise Refused(f"Only the owner can load {short_name(subject.config.model)}. {self._deck.access.way_in}")
+        if loaded is None or loaded.model != subject.config.model:
+            model = short_name(subject.config.model)
+            raise Refused(f"{model} is not loaded. Only the owner can do this. {self._deck.access.way_in}")
         if self._asks.spent(viewer.address) or self._all_asks.spent():
             raise Refused(f"A visitor may ask {ASKS_A_MINUTE} times a minute, and fewer in a crowd. Wait a moment.")
         self._asks.add(viewer.address)

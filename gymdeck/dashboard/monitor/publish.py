@@ -95,6 +95,6 @@ class PublishView:
         run, repo = self._deck.run(event.text(self._chosen)), event.text(self._repo)
         if not repo:
             raise BadInput("Name the repository, as owner/name. It is made if it does not exist.")
-        yield {self._pushed: note(f"Pushing {run.name} to {repo}", "busy")}
+        yield {self._pushed: note(f"Pushing {run.name}", "busy")}
         address = publish.push(run.path, repo, private=not event[self._public])
         yield {self._pushed: render("monitor", "pushed", address=address)}

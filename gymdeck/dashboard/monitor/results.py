@@ -39,8 +39,8 @@ def view(results: Mapping[str, Any], plots: Sequence[tuple[str, str]], why: str)
         return render("parts", "empty", title="No scores yet", hint=why)
     totals = [agent.scores["all"] for agent in agents]
     rewards = [0, *filter(known, (total.get("total_reward") for total in totals))]
-    rows = [row for row in results.get("comparisons") or () if isinstance(row, dict)]
-    remarks = [results.get("decoding"), *(results.get("caveats") or ())]
+    rows = [row for row in _items(results.get("comparisons")) if isinstance(row, dict)]
+    remarks = [results.get("decoding"), *_items(results.get("caveats"))]
     return render(
         "monitor",
         "results",
@@ -60,9 +60,13 @@ def _table(value: Any) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def _items(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list) else ()
+
+
 def _comparison(row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     def label(key: Any) -> str:
-        return MODELS[key][0] if key in MODELS else str(key)
+        return MODELS[key][0] if str(key) in MODELS else str(key)
 
     metric = str(row.get("metric"))
     write = percent if metric == "fix_rate" else number

@@ -1,0 +1,269 @@
+"""Only the owner is in control."""
+
+import base64
+import hashlib
+import json
+import time
+
+import gradio.oauth
+import pytest
+import requests
+from itsdangerous import TimestampSigner
+
+from envs.errors import BadInput
+from gymdeck.dashboard.access import PASSWORD_HEADER, WRONG_PASSWORDS_A_MINUTE, Access, RateLimit
+from gymdeck.dashboard.deck import Deck
+from gymdeck.dashboard.guard import MAX_VISITOR_BODY
+from tests.dashboard import samples
+from tests.dashboard.driving import serving
+from tests.envs.remote.servers import global_tally
+from tests.envs.toys import HERE as TOYS
+from training import report
+from training.runs import Run
+
+PASSWORD = "correct horse"
+AS_OWNER = {"headers": {PASSWORD_HEADER: PASSWORD}}
+REFUSAL = "Only the owner can do this"
+TUNNEL = "secret-tunnel.example.test"
+
+READS = {
+    *("runs", "status", "steps", "results", "log", "page_greet", "monitor_tick", "history_choose", "history_withdraw"),
+    *("setup_show_model", "setup_show_account", "setup_describe_env", "training_preview", "training_list_sources"),
+    *("episodes_browse", "episodes_pick", "episodes_follow"),
+}
+DEMO = {
+    *("ask", "demo_list_agents", "demo_choose_agent", "demo_use_example", "demo_ask", "demo_watch"),
+    *("demo_new_game", "demo_move", "leave"),
+}
+OWNED = {
+    *("start", "stop", "resume", "page_start", "page_reuse", "page_keep_on_hub", "training_stop", "training_upload"),
+    *("setup_load_model", "setup_unload_model", "setup_check_env", "monitor_stop", "monitor_resume"),
+    *("publish_export", "publish_push", "history_download", "history_ask_to_delete", "history_delete"),
+    *("history_set_shared", "demo_keep_game"),
+}
+
+
+@pytest.fixture(scope="module")
+def public(tmp_path_factory):
+    """A dashboard that is open to the world, with a failed run on a server whose address is in all its text."""
+    root = tmp_path_factory.mktemp("public")
+    url = f"https://{TUNNEL}/env"
+    samples.begin(root, "plain").end("stopped")
+    writer = samples.begin(root, "remote", env=url, env_options={"instructions": f"Use {url}"})
+    writer.write_json("environment.json", {"prompt": "Go.", "examples": [f"At {TUNNEL}"], "caveats": [f"{url} is odd"]})
+    samples.add_steps(writer, 12, unscored=9, episodes=16)
+    writer.add_episodes("grpo", 12, [(0, samples.episode("a confidential reply", seen=f"Hello from {TUNNEL}"))])
+    writer.add_episodes("base_model", None, [(0, samples.episode())])
+    report.write(writer)
+    writer.notice("slow", f"{url} is slow, a confidential notice")
+    (writer.path / "train.log").write_text(f"a confidential line: cannot reach {TUNNEL}:443\n")
+    writer.end("failed", f"{url} is down, a confidential error")
+    with serving(root, [f"{TOYS}:Parity"], host="0.0.0.0", GYMDECK_PASSWORD=PASSWORD) as site:
+        yield site
+
+
+def snapshot(root):
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def everything_shown(site, **options):
+    """What every handler that does not refuse a visitor answers about the run on a server."""
+    values = {"Run": "remote", "Agent": "remote", "Compare with": ["plain"], "held": '{"runs": {}}', "opened": True}
+    values |= {"1st": "remote", "Prompt": "hello", "Learn first from": "adapter"}
+    names = (READS | DEMO) - {"leave"}
+    answers = [site.call(name, values, pick="episode:0" if "episodes" in name else "0", **options) for name in names]
+    return "\n".join([*answers, json.dumps(site.config)])
+
+
+def test_every_endpoint_is_accounted_for(public):
+    assert set(public.handlers) == READS | DEMO | OWNED
+
+
+def test_every_endpoint_that_changes_or_loads_anything_refuses_a_visitor(public):
+    before = snapshot(public.root)
+    for name in OWNED:
+        values = {"Run": "plain", "doomed": "plain", "Repository": "me/mine"}
+        assert REFUSAL in public.call(name, values), name
+        direct = requests.post(f"{public.url}/gradio_api/run/{name}", json=public.request(name, values), timeout=60)
+        assert not direct.ok, name
+    assert snapshot(public.root) == before
+    assert public.deck.models.loaded is None
+
+
+def test_a_visitor_sees_curves_and_scores_but_no_address_log_or_transcript(public):
+    before = snapshot(public.root)
+    shown = everything_shown(public)
+    assert "The run failed. Its owner can see why." in shown
+    assert "fix_rate" in shown and "base model" in shown
+    assert TUNNEL not in shown and "confidential" not in shown and str(TOYS) not in shown
+    assert snapshot(public.root) == before
+    assert public.deck.models.loaded is None
+
+
+def test_the_owner_sees_the_address_and_the_log(public):
+    shown = public.call("monitor_tick", {"Run": "remote"}, **AS_OWNER)
+    assert all(
+        text in shown for text in (TUNNEL, "a confidential line", "a confidential error", "a confidential notice")
+    )
+
+
+def test_sharing_opens_the_log_and_transcripts_but_never_the_address(public):
+    label = "Let visitors read this run's log and transcripts"
+    public.call("history_set_shared", {"Run": "remote", label: True}, **AS_OWNER)
+    try:
+        shown = everything_shown(public)
+    finally:
+        public.call("history_set_shared", {"Run": "remote", label: False}, **AS_OWNER)
+    assert "a confidential line" in shown and "a confidential reply" in shown
+    assert TUNNEL not in shown
+    assert "confidential" not in public.call("log", {"1st": "remote"})
+
+
+def test_a_visitor_cannot_make_the_demo_contact_a_server_or_run_the_owners_code(root):
+    with global_tally() as server, serving(root, [f"{TOYS}:Parity"], host="0.0.0.0") as site:
+        for name, env in {"remote": server.url, "own": f"{TOYS}:Parity"}.items():
+            writer = samples.begin(root, name, env=env)
+            (writer.path / "adapter").mkdir()
+            (writer.path / "adapter" / "adapter_model.safetensors").touch()
+            writer.end("finished")
+            for handler in ("demo_watch", "demo_new_game", "demo_ask"):
+                assert REFUSAL in site.call(handler, {"Agent": name, "Prompt": "hello"}), (name, handler)
+        pasted = {"Environment": "Server URL", "Server URL": server.url, "Model": "me/huge", "Prompt": "hello"}
+        assert "SmolLM2-135M-Instruct is not loaded" in site.call("demo_ask", pasted)
+        assert "sysadmin" in site.call("demo_list_agents", pasted | {"picked": True})
+        assert not server.calls
+        assert site.deck.models.loaded is None
+
+
+def test_gradios_own_file_routes_are_closed(public):
+    with global_tally() as server:
+        for options in ({}, AS_OWNER):
+            for path in (f"gradio_api/file={server.url}/x", f"gradio_api/proxy={server.url}/x", "config?deep_link=x"):
+                assert requests.get(f"{public.url}/{path}", timeout=60, **options).status_code == 403
+        named = {"path": f"{server.url}/x", "meta": {"_type": "gradio.FileData"}}
+        with pytest.raises(requests.HTTPError, match="403"):
+            public.call("monitor_tick", {"Run": named})
+        assert not server.calls
+    upload = {"url": f"{public.url}/gradio_api/upload", "files": {"files": ("a.jsonl", b"{}")}, "timeout": 60}
+    assert requests.post(**upload).status_code == 403
+    (path,) = requests.post(**upload, **AS_OWNER).json()
+    assert requests.get(f"{public.url}/gradio_api/file={path}", timeout=60).status_code == 403
+    assert requests.get(f"{public.url}/gradio_api/file={path}", timeout=60, **AS_OWNER).content == b"{}"
+    with pytest.raises(requests.HTTPError, match="403"):
+        public.call("demo_ask", {"Prompt": "x" * MAX_VISITOR_BODY})
+
+
+@pytest.mark.parametrize("name", ["..", "../runs", "/etc", "plain/../remote", "plain\x00"])
+def test_a_run_name_cannot_leave_the_runs_folder(public, name):
+    assert "Unknown run" in public.call("history_download", {"Run": name}, **AS_OWNER)
+    assert "Unknown run" in public.call("history_delete", {"doomed": name}, **AS_OWNER)
+
+
+def test_the_page_accepts_no_path_to_code_or_data(root, tmp_path):
+    marker, code = tmp_path / "ran", tmp_path / "mine.py"
+    code.write_text(f"open({str(marker)!r}, 'w')")
+    with serving(root, [f"{TOYS}:Parity"]) as site:
+        pasted = {"Environment": "Server URL", "Server URL": f"{code}:Mine"}
+        typed = {"Other settings": f"env: {code}:Mine"}
+        for handler, values in [
+            ("setup_check_env", pasted),
+            ("page_start", typed),
+            ("start", {"1st": {"env": str(code)}}),
+        ]:
+            assert "only code that was named at launch" in site.call(handler, values), handler
+        assert "Unknown warm-start source" in site.call(
+            "start", {"1st": {"warm_start": "sft", "warm_start_from": str(code)}}
+        )
+        samples.begin(root, "theirs", env=f"{code}:Mine").end("stopped")
+        assert "only code that was named at launch" in site.call("resume", {"1st": "theirs"})
+        assert "odd or even" in site.call("setup_check_env", {"Environment": "toys.py:Parity"})
+    assert not marker.exists()
+    with pytest.raises(BadInput, match="does not exist"):
+        Deck(Access("127.0.0.1", {}), root, [f"{tmp_path}/absent.py:Mine"])
+
+
+def test_on_loopback_there_is_no_login_and_other_sites_are_refused(root):
+    with serving(root) as site:
+        assert "No run is going" in site.call("stop")
+        assert "No run is going" in site.call("stop", headers={"Origin": site.url})
+        strangers = [{"Host": "rebound.example.test"}, {"Sec-Fetch-Site": "cross-site"}, {"Origin": "null"}]
+        for headers in [*strangers, {"Origin": "https://other.example.test"}, {"Origin": "http://127.0.0.1:1"}]:
+            with pytest.raises(requests.HTTPError, match="403"):
+                site.call("stop", headers=headers)
+        link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}
+        assert (
+            "frame-ancestors 'self'"
+            in requests.get(site.url, headers=link, timeout=60).headers["content-security-policy"]
+        )
+        tunnelled = site.call("stop", headers={"X-Forwarded-For": "203.0.113.7"})
+        assert REFUSAL in tunnelled and "Set the variable GYMDECK_PASSWORD" in tunnelled
+
+
+def test_the_password_signs_in_and_guessing_it_is_slowed(root):
+    def sign_in(password):
+        return requests.post(f"{site.url}/gymdeck/sign-in", json={"password": password}, timeout=60)
+
+    with serving(root, GYMDECK_PASSWORD=PASSWORD) as site:
+        assert REFUSAL in site.call("stop")
+        signed = sign_in(PASSWORD)
+        assert "HttpOnly" in signed.headers["set-cookie"] and PASSWORD not in signed.headers["set-cookie"]
+        assert REFUSAL in site.call("stop", cookies={"gymdeck_owner": "owner"})
+        for _ in range(WRONG_PASSWORDS_A_MINUTE):
+            assert sign_in("guess").json() == {"error": "That is not the password."}
+        assert "Too many" in sign_in(PASSWORD).json()["error"]
+        assert REFUSAL in site.call("stop", **AS_OWNER)
+        assert "No run is going" in site.call("stop", cookies=signed.cookies)
+
+
+def test_on_a_space_its_author_and_the_named_owners_sign_in_with_hugging_face(root, monkeypatch, hub):
+    space = {"SYSTEM": "spaces", "SPACE_ID": "Ada/gym", "SPACE_AUTHOR_NAME": "Ada", "OAUTH_CLIENT_ID": "id"}
+    for name, value in space.items():
+        monkeypatch.setenv(name, value)
+    for name in ("OAUTH_CLIENT_ID", "OAUTH_CLIENT_SECRET", "OAUTH_SCOPES"):
+        monkeypatch.setattr(gradio.oauth, name, "test")
+    monkeypatch.setattr(gradio.oauth, "OPENID_PROVIDER_URL", hub.url)
+
+    def signed_in(name, seconds=600, secret=b"test-v4"):
+        """The cookie that Gradio sets when the Hub has vouched for `name`."""
+        info = {"oauth_info": {"userinfo": {"preferred_username": name}, "expires_at": time.time() + seconds}}
+        signer = TimestampSigner(hashlib.sha256(secret).hexdigest())
+        return {"session": signer.sign(base64.b64encode(json.dumps(info).encode())).decode()}
+
+    with serving(root, host="0.0.0.0", GYMDECK_OWNERS="grace, linus", **space) as site:
+        for cookies in (signed_in("ada"), signed_in("linus")):
+            assert "No run is going" in site.call("stop", cookies=cookies)
+        for cookies in ({}, signed_in("mallory"), signed_in("ada", seconds=-1), signed_in("ada", secret=b"forged")):
+            assert REFUSAL in site.call("stop", cookies=cookies)
+        assert "no lasting storage" not in site.call("page_greet")
+        assert "no lasting storage" in site.call("page_greet", cookies=signed_in("ada"))
+        assert "the Space sleeps after" in site.call("training_preview", {"Steps": "500000"}, cookies=signed_in("ada"))
+
+
+def test_the_sign_in_that_gradio_mocks_is_never_offered():
+    assert not Access("0.0.0.0", {"SPACE_ID": "ada/gym", "OAUTH_CLIENT_ID": "id"}).hub_sign_in
+    assert "GYMDECK_PASSWORD" in Access("0.0.0.0", {"SPACE_ID": "ada/gym", "SYSTEM": "spaces"}).way_in
+
+
+def test_a_rate_limit_is_by_key_and_passes_with_time():
+    now = [0.0]
+    limit = RateLimit(2, clock=lambda: now[0])
+    limit.add("a"), limit.add("a")
+    assert limit.spent("a") and not limit.spent("b")
+    now[0] = 61
+    assert not limit.spent("a")
+
+
+def test_a_servers_token_reaches_its_worker_and_nothing_else(root, quick_worker, capfd):
+    token = "planted-token-4711"
+    with global_tally() as server, serving(root) as site:
+        values = {"Environment": "Server URL", "Server URL": server.url, "Token or header": token}
+        shown = site.call("setup_check_env", values)
+        assert "Connected to" in shown and token in str(server.calls[-1].headers)
+        values |= {"Other settings": "wandb_run_name: leak"}  # This worker raises an error that holds its token.
+        shown += site.call("training_preview", values) + site.call("page_start", values)
+        (run,) = site.deck.runs.all()
+        while Run(run.path).status.live:
+            time.sleep(0.05)
+        shown += site.call("monitor_tick")
+    assert "refused" in run.status.error and "refused None" not in run.status.error
+    assert token not in shown + str(snapshot(root)) + str(capfd.readouterr())
