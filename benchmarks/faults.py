@@ -10,10 +10,8 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import random
 import shutil
-import signal
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -112,7 +110,7 @@ def _freeze_at(kind: str, run: Run, reference: Run, rng: random.Random) -> bool:
 def _kill(run: Run) -> Kill:
     status, checkpoint, saving = run.status, max(_saves(run, whole=True), default=0), _is_saving(run)
     began = time.monotonic()
-    os.kill(status.pid, signal.SIGKILL)
+    psutil.Process(status.pid).kill()
     while run.status.live and time.monotonic() - began < 10:
         time.sleep(0.001)
     seconds = time.monotonic() - began

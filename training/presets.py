@@ -29,7 +29,7 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
 }
 
 # Seconds for each unit of work, by accelerator: (parameters of the model timed, start-up, a supervised example,
-# an episode played, an episode played and trained on). Only the CPU's row comes from timed runs.
+# an episode played, an episode played and trained on). Rough figures; no GPU has been timed.
 _COSTS = {
     "cpu": (135e6, 20.0, 0.5, 0.3, 0.4),
     "mps": (135e6, 20.0, 0.1, 0.1, 0.2),
@@ -135,7 +135,7 @@ def estimate_phases(config: RunConfig) -> dict[str, float]:
     timed_parameters, start_up, example, played, trained = _COSTS[accelerator]
     scale = (hardware.parameters(config.model) or timed_parameters) / timed_parameters
     if accelerator == "cpu":
-        scale *= (2 / min(hardware.cores(), 16)) ** 0.7
+        scale = max(scale, 0.1) * (2 / min(hardware.cores(), 16)) ** 0.7
     else:
         scale = max(scale, 0.5) / config.processes
     evaluation = config.eval_episodes * played * scale

@@ -153,7 +153,7 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
     text = re.sub(r"(?m)^[^\S\n]*+(?:[\w\"'-]++[^\S\n]*+[:=][^\S\n]*)?", lambda key: key[0].replace("\xa0", " "), text)
     syntax = _syntax_of(path, text)
     try:
-        data = {"TOML": tomllib.loads, "JSON": _parse_json, "YAML": _parse_yaml}[syntax](text)
+        data = tomllib.loads(text) if syntax == "TOML" else _parse_json(text) if syntax == "JSON" else _parse_yaml(text)
         _check_size(data, MAX_CONFIG_VALUES)
     except (ValueError, OverflowError, RecursionError, yaml.YAMLError) as error:
         hint = " Replace its curly quotes with straight ones." if re.search("[\u201c\u201d]", text) else ""

@@ -116,7 +116,12 @@ def start(
     if not in_this_process:
         _check_machine(config)
     with _turn_to_start(folder):
-        run = create(config, folder, run_id)
+        try:
+            run = create(config, folder, run_id)
+        except OSError:
+            if not out:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
         _launch(run, credential, in_this_process)
     return run
 

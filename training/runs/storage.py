@@ -154,7 +154,8 @@ class HubStorage(Storage):
             # Bytes, for files that the worker may be adding to while they are hashed and sent.
             growing = {path: file.read_bytes() for path, file in local.items() if file.suffix in (".jsonl", ".log")}
             adds = [CommitOperationAdd(path, growing.get(path, file)) for path, file in local.items()]
-            if changes := [*adds, *map(CommitOperationDelete, stale)]:
+            if adds or stale:
+                changes: list[CommitOperationAdd | CommitOperationDelete] = [*adds, *map(CommitOperationDelete, stale)]
                 api.create_commit(self.repo, changes, commit_message=f"Update {name}", repo_type="dataset")
                 api.super_squash_history(self.repo, repo_type="dataset")
 

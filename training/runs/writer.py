@@ -55,7 +55,11 @@ def create(config: RunConfig, path: str | Path, run_id: str | None = None) -> Ru
     require_empty(run.path)
     files.write_json(run.path / files.STATUS, Status(state="starting", started=now, heartbeat=now).model_dump())
     header = {"format": files.FORMAT, "id": run_id or new_id(), "created": now, "versions": _versions()}
-    files.write_json(run.path / files.CONFIG, header | config.model_dump(mode="json"))
+    try:
+        files.write_json(run.path / files.CONFIG, header | config.model_dump(mode="json"))
+    except OSError:
+        (run.path / files.STATUS).unlink()  # Or the folder would be refused when there is room again.
+        raise
     return run
 
 
