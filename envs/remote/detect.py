@@ -140,7 +140,7 @@ def _action_schema(
         schema = from_description(options.action_schema)
         if schema is None:
             raise BadInput(
-                '`action_schema` has no fields, or too many. Give one like {"properties": {"move": {"type": "string"}}}.'
+                '`action_schema` has no fields, or too many. Try {"properties": {"move": {"type": "string"}}}.'
             )
         return schema, "option"
     if examples:
