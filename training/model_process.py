@@ -19,6 +19,7 @@ from envs.errors import GymdeckError
 from training import hardware
 from training.config import RunConfig
 from training.rollout import Agent
+from training.runs.launch import source_path
 
 _Listener = Callable[[str], None] | None
 
@@ -125,7 +126,7 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=2,
-            env=hardware.thread_settings() | dict(os.environ),
+            env=hardware.thread_settings() | dict(os.environ) | source_path(),
             process_group=0,  # Ctrl-C is for the parent. The child ends when the parent's end of the socket closes.
         )
     return child, Connection(ours.detach())

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from training.policy.projections import MergedProjection, Projection, mergeable, multiply
+from training.policy.projections import MergedProjection, Projection, lay_out_by_input, mergeable
 from training.policy.tree import Run, TokenTree, attention_blocks
 
 _MERGE_UP_TO = 1_000_000_000
@@ -59,6 +59,8 @@ class Decoder:
         except AttributeError:
             raise Unsupported("it is not built like Llama") from None
         self._head = model.get_output_embeddings()
+        if merge and mergeable(self._head):
+            lay_out_by_input(self._head.weight)
         self._checkpointing = checkpointing
         self._stale = True
         self.device: torch.device = self._head.weight.device
@@ -91,7 +93,7 @@ class Decoder:
         return states
 
     def logits(self, states: Tensor) -> Tensor:
-        return multiply(states, self._head.weight, self._head.bias)
+        return functional.linear(states, self._head.weight, self._head.bias)
 
     def _layout(self, runs: Sequence[Run], nodes: list[int], x: Tensor) -> _Layout:
         depths = torch.tensor(

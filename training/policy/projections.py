@@ -9,12 +9,10 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
 
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear`, but for the few rows of a decoding call MKL is twice as fast with the weight on the left."""
-    if 2 < len(x) <= 48 and x.device.type == "cpu":
-        product = (weight @ x.T).T.contiguous()
-        return product if bias is None else product + bias
-    return nn.functional.linear(x, weight, bias)
+def lay_out_by_input(weight: Tensor) -> None:
+    """Store a frozen weight column by column, values unchanged. MKL multiplies a few rows by that twice as fast."""
+    if not weight.requires_grad:
+        weight.data = weight.data.T.contiguous().T
 
 
 def mergeable(module: nn.Module) -> bool:
@@ -45,7 +43,9 @@ class MergedProjection(Projection):
 
     def __init__(self, *modules: Any) -> None:
         super().__init__(*modules)
-        self._weight = torch.empty(sum(module.out_features for module in modules), modules[0].in_features)
+        for module in modules:
+            lay_out_by_input(module.weight)
+        self._weight = torch.empty(modules[0].in_features, sum(module.out_features for module in modules)).T
         self._bias: Tensor | None = None
         self._adapters: list[tuple[slice, float]] = []
         self._factors: list[Tensor] = []
@@ -74,7 +74,7 @@ class MergedProjection(Projection):
 
     def __call__(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
-            return multiply(x, self._weight, self._bias)
+            return nn.functional.linear(x, self._weight, self._bias)
         if self._trains_base:
             return super().__call__(x)
         return _AdapterGradient.apply(x, self._weight, self._bias, self._adapters, *self._factors)

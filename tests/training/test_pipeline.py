@@ -1,0 +1,212 @@
+from contextlib import ExitStack
+from functools import partial
+from statistics import fmean
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+
+from envs import registry
+from envs.errors import BadInput, GymdeckError, Outage
+from envs.serve import listen, make_server
+from tests.envs.remote.servers import running
+from tests.envs.remote.test_openenv import Seeded, stock
+from tests.envs.serve.serving import served
+from tests.training.running import prepared, rows, sides, train, weights
+from training import pipeline, rollout
+from training.policy.engine import Engine
+from training.runs import Run, RunWriter, Stopped
+
+
+def test_reward_rises_on_a_tiny_task_and_the_report_says_so(tiny_model, tmp_path):
+    settings = {"steps": 30, "groups": 4, "group_size": 8, "learning_rate": 3e-3, "eval_episodes": 64}
+    run = train(tmp_path / "run", tiny_model, env=sides(tmp_path), **settings)
+    steps = run.steps()
+    assert [row.step for row in steps] == list(range(1, 31))
+    assert fmean(row.reward for row in steps[-5:]) > max(0.85, fmean(row.reward for row in steps[:3]) + 0.2)
+    assert all(row.loss is not None and row.grad_norm is not None and row.entropy is not None for row in steps)
+    verdicts = {(at["before"], at["after"], at["metric"]): at["verdict"] for at in run.results["comparisons"]}
+    assert verdicts["base_model", "trained_model", "fix_rate"] == "better"
+    assert AutoPeftModelForCausalLM.from_pretrained(run.adapter).peft_config["default"].r == 16
+    for step in (1, 30):
+        groups = {(row["group"], str(row["problem"])) for row in rows(run.path) if row["step"] == step}
+        assert sorted(group for group, _ in groups) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("how", ["in process", "served"])
+@pytest.mark.parametrize("name", registry.BUILT_IN)
+def test_every_built_in_trains(tiny_model, tmp_path, name, how):
+    with ExitStack() as stack:
+        env = name if how == "in process" else stack.enter_context(served(registry.load(name)))
+        run = train(
+            tmp_path / "run",
+            tiny_model,
+            env=env,
+            max_turns=2,
+            max_new_tokens=48,
+            warm_start_steps=1,
+            warm_start_batch=1,
+        )
+    assert [(row.step, row.episodes, row.unscored) for row in run.steps()] == [(1, 4, 0), (2, 4, 0)]
+    assert run.adapter and run.environment["check"]["warnings"] == []
+    borrowed = "borrow" if name == "sysadmin" else "explore"
+    assert run.warm_start()[0].source == ("expert" if how == "in process" else borrowed)
+
+
+def assert_true_rewards(episodes):
+    """That server pays the running total of the numbers that it has accepted."""
+    for episode in episodes:
+        total = 0
+        for turn in episode["turns"]:
+            total += int(turn["reply"][6:-1]) if turn["valid"] else 0
+            assert not turn["valid"] or turn["reward"] == total
+
+
+DIGIT = {"action_schema": {"type": "object", "properties": {"n": {"enum": [1, 2, 3]}}, "required": ["n"]}}
+
+
+def test_training_through_the_url_of_a_stock_openenv_server_with_one_session(tiny_model, tmp_path):
+    with stock(Seeded) as url:
+        run = train(tmp_path, tiny_model, env=url, env_options=DIGIT, max_turns=3, group_size=4, eval_episodes=2)
+    assert run.environment["check"]["sessions"] == 1
+    assert [(row.fix_rate, row.unscored) for row in run.steps()] == [(None, 0)] * 2
+    assert any(row.grad_norm > 0 for row in run.steps())
+    assert_true_rewards(row for row in rows(tmp_path) if row["phase"] == "grpo")
+
+
+def test_a_restart_mid_episode_puts_no_wrong_reward_in_the_run_and_a_lasting_outage_can_be_resumed(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(rollout, "play", partial(rollout.play, patience=rollout.Patience(0.01, 0.05, 0.3)))
+    settings = {"steps": 4, "levels": [1], "group_size": 4, "max_turns": 3, "env": "payments"}
+    expected = train(tmp_path / "local", tiny_model, **settings)
+    sample, calls, port = Engine.sample, [], 0
+
+    with ExitStack() as server:
+
+        def start():
+            nonlocal port
+            listener = listen("127.0.0.1", port)
+            port = listener.getsockname()[1]
+            return server.enter_context(running(make_server(registry.load("payments")), listener))
+
+        def interrupted(engine, cursors):
+            calls.append(cursors)
+            if len(calls) in (2, 10):  # Between the turns of open episodes.
+                server.close()
+            if len(calls) == 2:
+                start()
+            sample(engine, cursors)
+
+        monkeypatch.setattr(Engine, "sample", interrupted)
+        with pytest.raises(Outage, match="has failed for"):
+            train(tmp_path / "run", tiny_model, **settings | {"env": start()})
+        run = Run(tmp_path / "run")
+        assert 0 < len(run.steps()) == max(run.checkpoints) < 4
+        start()
+        pipeline.run(RunWriter(run.path))
+
+    def turns(path):
+        return [(row["step"], row["reward"], row["turns"]) for row in rows(path)]
+
+    assert turns(run.path) == turns(expected.path)
+
+
+def stop_at(writer, call, monkeypatch):
+    """Ask for a stop in the middle of the sampler's `call`th batch."""
+    sample, calls = Engine.sample, []
+
+    def stopping(engine, cursors):
+        calls.append(cursors)
+        if len(calls) == call:
+            writer.request_stop()
+        sample(engine, cursors)
+
+    monkeypatch.setattr(Engine, "sample", stopping)
+    with pytest.raises(Stopped):
+        pipeline.run(writer)
+    monkeypatch.undo()
+
+
+@pytest.mark.parametrize("more", [{}, {"beta": 0.1, "flat_retries": 1}, {"full_finetune": True, "beta": 0.1}], ids=str)
+def test_a_stopped_run_resumes_to_the_same_weights(tiny_model, tmp_path, monkeypatch, more):
+    settings = {"env": sides(tmp_path), "steps": 8, "group_size": 4, "warm_start": "explore", "warm_start_steps": 2}
+    settings |= {
+        "eval_episodes": 4,
+        "learning_rate": 1e-3,
+        "curriculum_wait": 2,
+        "promote_at": 0.4,
+        "save_every": 100,
+        **more,
+    }
+    whole = train(tmp_path / "whole", tiny_model, **settings)
+    path = prepared(tmp_path / "broken", tiny_model, **settings).path
+    stop_at(RunWriter(path), 2, monkeypatch)
+    assert Run(path).stored_status.phase == "warm_start"
+    for call in (7, 2):
+        stop_at(RunWriter(path), call, monkeypatch)
+        assert 0 < max(Run(path).checkpoints) == len(Run(path).steps()) < 8
+    pipeline.run(RunWriter(path))
+
+    expected = weights(whole.path)
+    assert all(torch.equal(value, expected[name]) for name, value in weights(path).items())
+    assert rows(path) == rows(whole.path)
+    assert [(at.step, at.level) for at in Run(path).steps()] == [(at.step, at.level) for at in whole.steps()]
+    # TRL shuffles the rows, so the loss that it logs is summed in another order. The gradient is not.
+    assert [at.loss for at in Run(path).steps()] == pytest.approx([at.loss for at in whole.steps()], abs=1e-6)
+
+
+def poison(monkeypatch, steps):
+    backward, calls = Engine.backward, []
+
+    def poisoned(engine, *args):
+        scores = backward(engine, *args)
+        calls.append(scores)
+        if len(calls) in steps:
+            engine.policy.trainable[0].grad[0, 0] = torch.inf
+        return scores
+
+    monkeypatch.setattr(Engine, "backward", poisoned)
+
+
+def test_a_gradient_that_is_not_finite_is_never_applied(tiny_model, tmp_path, monkeypatch):
+    poison(monkeypatch, {2})
+    run = train(tmp_path / "run", tiny_model, env=sides(tmp_path), steps=3, group_size=8)
+    assert [row.skipped for row in run.steps()] == [False, True, False]
+    assert all(value.isfinite().all() for value in weights(run.path).values())
+
+
+def test_several_in_a_row_stop_the_run_at_its_last_good_checkpoint(tiny_model, tmp_path, monkeypatch):
+    poison(monkeypatch, range(3, 99))
+    with pytest.raises(GymdeckError, match="not finite 4 steps in a row"):
+        train(tmp_path / "run", tiny_model, env=sides(tmp_path), steps=9, save_every=1)
+    assert max(Run(tmp_path / "run").checkpoints) == 2
+
+
+def test_flat_groups_are_replaced_up_to_the_cap_and_curves_count_first_draws(tiny_model, tmp_path):
+    run = train(tmp_path, tiny_model, env="sysadmin", steps=1, flat_retries=3, max_turns=1, max_new_tokens=2)
+    (row,) = run.steps()
+    assert (row.flat_groups, row.all_failing, row.replaced_groups, row.episodes, row.cut_off_replies) == (1, 1, 3, 4, 1)
+    assert len({str(episode["problem"]) for episode in rows(tmp_path)}) == 5
+
+
+def test_a_batch_can_serve_several_updates(tiny_model, tmp_path):
+    run = train(
+        tmp_path / "run", tiny_model, env=sides(tmp_path), steps=4, iterations=2, save_every=1, keep_checkpoints=9
+    )
+    assert [row.episodes for row in run.steps()] == [4, None, 4, None]
+    assert list(run.checkpoints) == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"task": "disk_ful"}, "Did you mean 'disk_full'"),
+        ({"levels": [7]}, "Unknown level 7"),
+        ({"warm_start": "sft", "warm_start_steps": 1, "warm_start_from": "nowhere.jsonl"}, "does not exist"),
+        ({"warm_start": "borrow", "warm_start_steps": 1, "warm_start_from": "payments"}, "not of the kind"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_a_model_is_loaded(tmp_path, settings, advice):
+    with pytest.raises(BadInput, match=advice):
+        train(tmp_path, "no/model", env="sysadmin", **settings)
