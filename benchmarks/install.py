@@ -134,7 +134,11 @@ def replay(source: Path, scratch: Path, python: str, port: int) -> tuple[dict[st
     variables = {name: value for name, value in os.environ.items() if re.match(r"PIP_|SSL_CERT|OMP_", name)}
     variables["PATH"] = f"{scratch}/bin:/usr/sbin:/usr/bin:/bin"
     how: dict[str, Any] = {"env": variables, "cwd": scratch}
-    ignored = [line.removeprefix("**/") for line in (source / ".dockerignore").read_text().split()]
+    ignored = {path for pattern in (source / ".dockerignore").read_text().split() for path in source.glob(pattern)}
+
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(folder, name) in ignored]
+
     for verb, rest in instructions((source / "Dockerfile").read_text().replace("7860", str(port))):
         rest = rest.replace("/home/user", str(home))
         if verb == "RUN":
@@ -148,7 +152,7 @@ def replay(source: Path, scratch: Path, python: str, port: int) -> tuple[dict[st
         elif verb == "COPY":
             owner, name, _ = rest.removeprefix("--chown=").split()
             if name == ".":
-                shutil.copytree(source, how["cwd"], ignore=shutil.ignore_patterns(*ignored), dirs_exist_ok=True)
+                shutil.copytree(source, how["cwd"], ignore=left_out, dirs_exist_ok=True)
             else:
                 shutil.copy(source / name, how["cwd"])
             run("chown", "-R", owner, how["cwd"])

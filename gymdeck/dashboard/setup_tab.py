@@ -89,7 +89,7 @@ class SetupTab:
         )
         events.on([self._unload.click], self.unload_model, Who.OWNER, outputs=model)
         # Done in the page itself, so that Start cannot be pressed before a pasted URL has been chosen.
-        self.url.input(None, [self.url, self.env], self.env, js=f"(url, env) => url.trim() ? {SERVER!r} : env")
+        self.url.change(None, [self.url, self.env], self.env, js=f"(url, env) => url.trim() ? {SERVER!r} : env")
         about = [self._about, self._option_help, self._server_only]
         events.on([self.env.change], self.describe_env, Who.ANYONE, inputs=[self.env], outputs=about)
         self.env.input(None, outputs=self._report, js="() => ''")

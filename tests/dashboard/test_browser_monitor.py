@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from envs.core import End, Episode, Problem, Reply, Step, Turn
 from tests.dashboard import samples
 from tests.dashboard.driving import open_tab, pick, points, press, ready, serving, visiting
+from tests.runs.helpers import until
 from training import report
 from training.presets import command_for, make_config
 from training.runs.records import StepRow
@@ -178,4 +179,6 @@ def test_text_stays_text_for_a_visitor_and_for_the_owner_who_signs_in_on_a_phone
             if tab == "Results":
                 page.locator("#results img").scroll_into_view_if_needed()
                 expect(page.locator("#results img")).to_have_js_property("naturalWidth", 8)
+        page.get_by_label("Let visitors read").check()
+        until(lambda: HOSTILE[:8] in site.call("log"))
         assert page.locator("img[src*=':9/'], .katex").count() == 0 and page.evaluate("window.owned") is None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from training.report.scores import BASE, MODELS, NOT_MEASURES, TRAINED, WARM, agents_in
+from training.report.scores import BASE, MODELS, NOT_MEASURES, TRAINED, WARM, agents_in, main_metric
 
 Results = Mapping[str, Any]
 
@@ -103,7 +103,7 @@ def breakdown_section(results: Results) -> list[str]:
     scripts = [key for key in agents if key not in MODELS and agents[key]["all"]["episodes"]]
     best = max(scripts, key=lambda key: agents[key]["all"]["total_reward"], default=None)
     shown = {key: agents[key] for key in (*MODELS, best) if key in agents}
-    metric = "fix_rate" if any(scores["all"]["fix_rate"] for scores in shown.values()) else "total_reward"
+    metric = main_metric(agents)
     levels = {key: scores["all"]["levels"] for key, scores in shown.items()}
     tasks = {key: {task: at for task, at in scores.items() if task != "all"} for key, scores in shown.items()}
     return _breakdown("level", levels, metric) + _breakdown("task", tasks, metric)

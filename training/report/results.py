@@ -7,7 +7,18 @@ from typing import Any
 
 from training.diagnose import diagnose
 from training.report import markdown, privacy
-from training.report.scores import BASE, BASELINE, MODELS, TRAINED, WARM, Record, agents_in, comparisons, summary
+from training.report.scores import (
+    BASE,
+    BASELINE,
+    MODELS,
+    TRAINED,
+    WARM,
+    Record,
+    agents_in,
+    comparisons,
+    main_metric,
+    summary,
+)
 from training.runs import Run
 
 Agents = Mapping[str, Sequence[Record]]
@@ -74,8 +85,7 @@ def _judge(row: Mapping[str, Any], agents: Mapping[str, Any]) -> str:
 def _verdict(results: Mapping[str, Any]) -> str:
     agents = agents_in(results)
     rows = {(row["before"], row["after"], row["metric"]): row for row in results["comparisons"]}
-    # Success is what was asked for; reward is the guide only where success is unknown, or never seen.
-    metric = "fix_rate" if any(agents[key]["all"]["fix_rate"] for key in MODELS if key in agents) else "total_reward"
+    metric = main_metric(agents)
     sentences = []
     for before, after in [(BASE, TRAINED), (WARM, TRAINED)] if TRAINED in agents else [(BASE, WARM)]:
         by_reward = rows.get((before, after, "total_reward"))

@@ -91,6 +91,11 @@ def comparisons(agents: Mapping[str, Sequence[Record]], greedy: bool) -> list[di
     ]
 
 
+def main_metric(agents: Mapping[str, Any]) -> str:
+    """Success is what was asked for. Reward is the guide only where success is unknown, or no model has any."""
+    return "fix_rate" if any(agents[key]["all"]["fix_rate"] for key in MODELS if key in agents) else "total_reward"
+
+
 def agents_in(results: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Each scored agent's table by its key, baselines first."""
     return {**results.get("baseline_agents", {}), **{key: results[key] for key in MODELS if results.get(key)}}

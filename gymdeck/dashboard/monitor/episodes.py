@@ -42,7 +42,7 @@ class EpisodesView:
     def wire(self, events: Events, opened: Any, refreshed: Any) -> None:
         inputs = [self._chosen, self._phase, self._step, self._task, self._outcome]
         outputs = [self._phase, self._task, self._transcripts, self._opened]
-        edits = [opened, self._phase.input, self._step.input, self._task.input, self._outcome.input]
+        edits = [opened, self._phase.input, self._step.change, self._task.input, self._outcome.input]
         shared: dict[str, Any] = {"outputs": outputs, "errors": self._list, "trigger_mode": "always_last"}
         events.on(edits, self.browse, Who.ANYONE, inputs=inputs, **shared)
         events.on([self._list.click], self.pick, Who.ANYONE, inputs=inputs, **shared)
