@@ -7,7 +7,8 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _CORPUS = [
-    "system user assistant Reply with one command in <bash></bash> tags. The service is down; restart it and fix the disk.",
+    "system user assistant Reply with one command in <bash></bash> tags. "
+    "The service is down; restart it and fix the disk.",
     'Reply with one JSON object: {"pick": "left", "pick": "right", "gateway": 1} systemctl status nginx /var/log',
 ]
 

@@ -6,6 +6,7 @@ The defaults here are those of no preset in particular. `training.presets` lays 
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from itertools import pairwise
@@ -40,6 +41,9 @@ class RunConfig(BaseModel):
     seed: int = _setting(0, "Keys every random draw", ge=0, lt=2**32)
 
     steps: int = _setting(100, "GRPO steps", ge=0, le=1_000_000)
+    train_minutes: float | None = _setting(
+        None, "Training ends early after this long. The warm start gets up to two thirds. Default: no limit", gt=0
+    )
     groups: int = _setting(2, "Problems a step", ge=1, le=4096)
     group_size: int = _setting(8, "Episodes a problem. GRPO compares them, so it needs at least 2", ge=2, le=1024)
     learning_rate: float = _setting(1e-4, "GRPO's peak learning rate", gt=0, le=1)
@@ -207,6 +211,11 @@ class RunConfig(BaseModel):
         if broken := [message for is_broken, message in rules if is_broken]:
             raise ValueError(". ".join(broken))
         return self
+
+
+def warm_start_seconds(config: RunConfig) -> float:
+    """The warm start's share of `train_minutes`. GRPO gets whatever it leaves."""
+    return (60 if config.steps == 0 else 40) * (config.train_minutes or math.inf)
 
 
 def kind_of_setting(name: str) -> tuple[Any, bool]:

@@ -100,8 +100,10 @@ def cores() -> int:
 def thread_settings(processes: int = 1) -> dict[str, str]:
     """Environment variables for a process that will import torch. The user's own take precedence over them."""
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // processes))
-    # Spinning threads make a forward pass four times slower beside one busy process, such as the dashboard.
-    return {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "OMP_WAIT_POLICY": "PASSIVE"}
+    # Spinning threads make a forward pass four times slower beside one busy process, such as the dashboard. A very
+    # short spin still bridges the gap between two operations, where waking a thread would cost a fifth of the time.
+    waiting = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "2000"}
+    return {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **waiting}
 
 
 def memory() -> tuple[int, int]:

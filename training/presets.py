@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from envs import registry
 from envs.errors import BadInput
 from training import hardware
-from training.config import RunConfig, setting_name, validate
+from training.config import RunConfig, setting_name, validate, warm_start_seconds
 
 PRESETS: Mapping[str, Mapping[str, Any]] = {
     "quick": {},
@@ -27,6 +28,10 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
         "token_budget": 4096,
     },
 }
+
+_COUNTS = ("steps", "warm_start_steps")
+_QUICK_ELSEWHERE: Mapping[str, Any] = {"train_minutes": 5.5, "warm_start_steps": 100}
+"""What a step costs in a server or a user's environment is not known beforehand, so `quick` goes by the clock."""
 
 # Seconds for each unit of work, by accelerator: (parameters of the model timed, start-up, a supervised example,
 # an episode played, an episode played and trained on). Rough figures; no GPU has been timed.
@@ -92,6 +97,8 @@ def make_config(settings: Mapping[Any, Any]) -> RunConfig:
         from envs.remote import RemoteOptions
 
         registry.parse_options(RemoteOptions, options)  # Now, or a secret given as an option would be stored.
+    if kind != "built-in" and first.preset == "quick" and not any(name in given for name in _COUNTS):
+        layers |= _QUICK_ELSEWHERE
     if "task" in given and "levels" not in given:
         layers.pop("levels", None)  # The task may have no problems at the preset's levels.
     merged = layers | given | {"env": env, "env_options": options}
@@ -110,14 +117,21 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def departures(config: RunConfig) -> dict[str, Any]:
+    """The fewest settings from which `make_config` gives this config. The environment, model and preset always."""
+    named: dict[str, Any] = {name: value for name, value in config if name in ("env", "model", "preset")}
+    named |= {"task": config.task} if config.task else {}
+    # Giving a number of steps changes what else is implied.
+    for names in (_COUNTS, RunConfig.model_fields):
+        implied = make_config(named)
+        named |= {name: value for name, value in config if name in names and value != getattr(implied, name)}
+    return {name: value for name, value in config if name in named}
+
+
 def command_for(config: RunConfig) -> str:
     """The shortest `gymdeck train` command that gives this config."""
-    named = {"env": config.env, "model": config.model, "preset": config.preset, "task": config.task}
-    implied = make_config(named)
     words = ["gymdeck", "train"]
-    for name, value in config:
-        if value == getattr(implied, name) and not named.get(name):
-            continue
+    for name, value in departures(config).items():
         if name == "env_options":
             for key, option in value.items():
                 words += ["--env-option", f"{key}={json.dumps(option)}"]
@@ -139,13 +153,13 @@ def estimate_phases(config: RunConfig) -> dict[str, float]:
     else:
         scale = max(scale, 0.5) / config.processes
     evaluation = config.eval_episodes * played * scale
-    warm_start = config.warm_start_steps * config.warm_start_batch * example * scale
+    warm_start = min(config.warm_start_steps * config.warm_start_batch * example * scale, warm_start_seconds(config))
     step = config.groups * config.group_size * trained * scale * (4 if config.engine == "plain" else 1)
     return {
         "load": start_up,
         "base_model": evaluation,
         "warm_start": warm_start + evaluation if warm_start else 0.0,
-        "grpo": config.steps * step,
+        "grpo": min(config.steps * step, 60 * (config.train_minutes or math.inf) - warm_start),
         "evaluate": evaluation,
     }
 

@@ -88,8 +88,13 @@ def play(
     def start(seat: _Seat) -> None:
         seat.attempt = Attempt(env, seat.problem, seat.key, max_turns, max_observation_chars)
 
+    def close_sessions() -> None:
+        for seat in seats:
+            if seat.attempt:
+                seat.attempt.session.close()
+
     with ExitStack() as stack:
-        stack.callback(lambda: [seat.attempt.session.close() for seat in seats if seat.attempt])
+        stack.callback(close_sessions)
         pool = stack.enter_context(ThreadPoolExecutor(_MAX_OPEN)) if env.remote else None
         while unfinished := [seat for seat in seats if seat.result is None]:
             if interrupt:

@@ -84,6 +84,7 @@ def train(job: Job) -> None:
         if trainer.state.global_step != steps.saved:
             trainer.save_now()
         raise
+    writer.update_config(config.model_copy(update={"steps": trainer.state.global_step}))
 
 
 class _Diverged(GymdeckError):
@@ -98,7 +99,7 @@ class _Steps(TrainerCallback):
         self._state = json.loads((checkpoint / _STATE_FILE).read_text()) if checkpoint else None
         self.saved: int | None = None
         self._lost_steps = self._bad_gradients = 0
-        self._started = self._played = 0.0
+        self._started = self._played = self._spent = 0.0
         self._row: dict[str, Any] = {}
         self._groups: list[tuple[int, Group]] = []
 
@@ -111,6 +112,8 @@ class _Steps(TrainerCallback):
         self._remember()
         self._writer.rewind("grpo", state.global_step)
         self._writer.begin("grpo", self._config.steps, state.global_step)
+        run = self._writer.run
+        self._spent = sum(row.seconds for row in run.warm_start()) + sum(row.seconds for row in run.steps())
 
     def on_step_begin(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
         self._started = self._played = time.perf_counter()
@@ -175,7 +178,12 @@ class _Steps(TrainerCallback):
         self._remember()
         # A batch that is used for several updates is not in a checkpoint, so saves wait for its last one.
         due = step // config.save_every > (self.saved or 0) // config.save_every and step % config.iterations == 0
-        control.should_save = (due and not self._bad_gradients) or step == config.steps
+        self._spent += time.perf_counter() - self._started
+        if config.train_minutes and step < config.steps and step % config.iterations == 0:
+            control.should_training_stop = self._job.ranks.first(lambda: self._spent) >= 60 * config.train_minutes
+            if control.should_training_stop:
+                _log.info("train_minutes is used up after %d of %d steps", step, config.steps)
+        control.should_save = (due and not self._bad_gradients) or control.should_training_stop
 
     def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: Any = None, **more: Any) -> None:
         if "loss" not in logs:

@@ -69,6 +69,7 @@ class EngineTrainer(GRPOTrainer):
         self._sampled_by_these_weights = False
         self._reference: Engine | None = None
         # `rollout_func` can neither add nor drop rows, so rows are placeholders and problems are drawn inside it.
+        assert args.generation_batch_size and args.num_generations
         placeholders = Dataset.from_dict({"prompt": [""] * (args.generation_batch_size // args.num_generations)})
         super().__init__(
             policy.model,

@@ -46,7 +46,7 @@ class RateLimit:
 
     def spent(self, key: str = "") -> bool:
         with self._lock:
-            events = self._events.get(key, ())
+            events = self._events.get(key, deque())
             return len(events) == self._count and self._clock() - events[0] < 60
 
     def add(self, key: str = "") -> None:

@@ -84,7 +84,8 @@ class _Api:
 def attach(deck: Deck, contests: Contests, events: Events) -> None:
     api = _Api(deck, contests)
     owned: list[Callable[..., Any]] = [api.start, api.stop, api.resume]
-    for method in [*owned, api.runs, api.status, api.steps, api.results, api.log, api.ask]:
+    public: list[Callable[..., Any]] = [api.runs, api.status, api.steps, api.results, api.log, api.ask]
+    for method in owned + public:
         endpoint = _endpoint(method, Who.OWNER if method in owned else Who.ANYONE, events)
         gr.api(endpoint, api_name=method.__name__, concurrency_limit=None)
 

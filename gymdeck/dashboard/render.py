@@ -6,7 +6,7 @@ import math
 import re
 import zlib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, TypeGuard, Literal
 
 import gradio as gr
 import jinja2
@@ -42,7 +42,7 @@ def digest(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
-def known(value: Any) -> bool:
+def known(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
 
 

@@ -29,7 +29,7 @@ WARM_STARTS = {
     "sft": "Examples in a file (SFT)",
     "dpo": "Preference pairs in a file (DPO)",
 }
-_FROM_SETUP = ("model", "env", "env_options")
+_ELSEWHERE = ("model", "env", "env_options", "preset")
 _SHORTEST_SLEEP_SECONDS = 300
 
 
@@ -170,9 +170,7 @@ class TrainingTab:
         return settings | _read_other(event.text(self._other))
 
     def fill(self, config: RunConfig, warm_start: str | None = None) -> Updates:
-        implied = presets.make_config({name: getattr(config, name) for name in ("env", "model", "preset", "task")})
-        changed = {name: value for name, value in config if value != getattr(implied, name) and name not in _FROM_SETUP}
-        changed |= {"task": config.task} if config.task else {}
+        changed = {name: value for name, value in presets.departures(config).items() if name not in _ELSEWHERE}
         source = short_name(changed.pop("warm_start_from", ""))
         if warm_start in WARM_STARTS:
             changed["warm_start"], source = warm_start, ""

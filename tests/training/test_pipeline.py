@@ -190,6 +190,16 @@ def test_flat_groups_are_replaced_up_to_the_cap_and_curves_count_first_draws(tin
     assert len({str(episode["problem"]) for episode in rows(tmp_path)}) == 5
 
 
+def test_a_time_limit_ends_both_phases_early_and_the_run_finishes(tiny_model, tmp_path):
+    settings = {"steps": 100_000, "warm_start": "explore", "warm_start_steps": 100_000, "train_minutes": 0.05}
+    run = train(tmp_path / "run", tiny_model, env=sides(tmp_path), **settings)
+    warm, steps = run.warm_start(), run.steps()
+    assert run.adapter and warm[-1].validation_reward is not None
+    assert sum(row.seconds for row in warm[:-1]) < 2
+    assert len(steps) == 1 or sum(row.seconds for row in (*warm, *steps[:-1])) < 3.5
+    assert run.config.steps == len(steps) == max(run.checkpoints)
+
+
 def test_a_batch_can_serve_several_updates(tiny_model, tmp_path):
     run = train(
         tmp_path / "run", tiny_model, env=sides(tmp_path), steps=4, iterations=2, save_every=1, keep_checkpoints=9

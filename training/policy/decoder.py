@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from training.policy.projections import MergedProjection, Projection, lay_out_by_input, mergeable
+from training.policy.projections import FrozenProjection, MergedProjection, Projection, mergeable
 from training.policy.tree import Run, TokenTree, attention_blocks
 
 _MERGE_UP_TO = 1_000_000_000
@@ -59,8 +59,7 @@ class Decoder:
         except AttributeError:
             raise Unsupported("it is not built like Llama") from None
         self._head = model.get_output_embeddings()
-        if merge and mergeable(self._head):
-            lay_out_by_input(self._head.weight)
+        self.logits = FrozenProjection(self._head) if merge and mergeable(self._head) else Projection(self._head)
         self._checkpointing = checkpointing
         self._stale = True
         self.device: torch.device = self._head.weight.device
@@ -91,9 +90,6 @@ class Decoder:
         if cache:
             cache.states[layout.nodes] = states.to(cache.states.dtype)
         return states
-
-    def logits(self, states: Tensor) -> Tensor:
-        return functional.linear(states, self._head.weight, self._head.bias)
 
     def _layout(self, runs: Sequence[Run], nodes: list[int], x: Tensor) -> _Layout:
         depths = torch.tensor(

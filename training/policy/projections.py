@@ -8,11 +8,7 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
-
-def lay_out_by_input(weight: Tensor) -> None:
-    """Store a frozen weight column by column, values unchanged. MKL multiplies a few rows by that twice as fast."""
-    if not weight.requires_grad:
-        weight.data = weight.data.T.contiguous().T
+from training.policy.products import lay_out_by_input, linear
 
 
 def mergeable(module: nn.Module) -> bool:
@@ -74,10 +70,24 @@ class MergedProjection(Projection):
 
     def __call__(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
-            return nn.functional.linear(x, self._weight, self._bias)
+            return linear(x, self._weight, self._bias)
         if self._trains_base:
             return super().__call__(x)
         return _AdapterGradient.apply(x, self._weight, self._bias, self._adapters, *self._factors)
+
+
+class FrozenProjection(Projection):
+    """One frozen module with no adapter, such as the output head. It needs no copy."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        lay_out_by_input(module.weight)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        (module,) = self._modules
+        if module.weight.requires_grad:
+            return super().__call__(x)
+        return _AdapterGradient.apply(x, module.weight, module.bias, [])
 
 
 class _AdapterGradient(torch.autograd.Function):
@@ -89,7 +99,7 @@ class _AdapterGradient(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, *factors)
         ctx.adapters = adapters
-        return nn.functional.linear(x, weight, bias)
+        return linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,4 +109,4 @@ class _AdapterGradient(torch.autograd.Function):
         for (rows, scale), down, up in zip(ctx.adapters, factors[::2], factors[1::2], strict=True):
             part = grad[:, rows]
             grads += [(part @ up).mul_(scale).T @ x, part.T @ (x @ down.T).mul_(scale)]
-        return grad @ weight if ctx.needs_input_grad[0] else None, None, None, None, *grads
+        return linear(grad, weight.T) if ctx.needs_input_grad[0] else None, None, None, None, *grads

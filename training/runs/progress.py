@@ -6,6 +6,7 @@ import time
 from statistics import fmean
 from typing import get_args
 
+from training.config import warm_start_seconds
 from training.presets import estimate_phases
 from training.runs.reader import Run
 from training.runs.records import Phase
@@ -39,5 +40,10 @@ def remaining_seconds(run: Run) -> float | None:
             left[status.phase] = left.get(status.phase, 0.0) - spent
     if recent := run.steps(-10):
         left["grpo"] = fmean(row.seconds for row in recent) * (config.steps - recent[-1].step)
+    if config.train_minutes:
+        warm, grpo = (sum(row.seconds for row in rows) for rows in (run.warm_start(), run.steps()))
+        if status.phase == "warm_start":
+            left["warm_start"] = min(left["warm_start"], warm_start_seconds(config) - warm + left["evaluate"])
+        left["grpo"] = min(left["grpo"], 60 * config.train_minutes - warm - grpo)
     to_come = phases[phases.index(status.phase) if status.phase else 0 :]
     return sum(max(0.0, left.get(phase, 0.0)) for phase in to_come if phase not in status.completed)

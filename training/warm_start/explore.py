@@ -20,17 +20,23 @@ from training.rollout import Agent, ScriptedAgent
 
 _RANDOM_TRIES = 6
 _VARIATIONS = (4, 4)
+_MOST_EFFORT = 3
 _REMEMBERED_STARTS = 256
 
 
 @dataclass(frozen=True)
-class _Variations:
+class _Scripts:
     """For each episode's key, a script of its own."""
 
     scripts: dict[int, Script]
 
     def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
         return [scripted_reply(self.scripts[episode.key], episode) for episode in episodes]
+
+
+def _following(parent: Episode, wander: Script) -> Script:
+    plan = parent.transcript.replies
+    return lambda seen, rng: plan[len(seen.replies)] if len(seen.replies) < len(plan) else wander(seen, rng)
 
 
 def _variation(parent: Episode, wander: Script, action_format: ActionFormat, rng: random.Random) -> Script:
@@ -78,7 +84,10 @@ class Explorer:
 
     def best_of(self, problems: Sequence[Problem], step: int) -> list[Episode]:
         """For each problem where something did better than something else, the best episode."""
-        job, env = self._job, self._job.env
+        job, env, asked = self._job, self._job.env, len(problems)
+        if getattr(env, "seeding", None) == "fixed":  # Seeds are ignored, so search harder on the few there are.
+            problems = list({(problem.task, problem.level): problem for problem in problems}.values())
+        effort = min(_MOST_EFFORT, asked // max(1, len(problems)))
         wander = env.scripts["random"]
         tried: list[list[Episode]] = [[] for _ in problems]
 
@@ -94,29 +103,28 @@ class Explorer:
                 if episode.reward is not None:
                     tried[at].append(episode)
 
-        play(ScriptedAgent(wander), keys("random", _RANDOM_TRIES))
+        play(ScriptedAgent(wander), keys("random", effort * _RANDOM_TRIES))
         # Random text almost never works, so there the model is the only source; random JSON is as good and far cheaper.
         if env.action_format.schema is None:
             play(self._model, keys("model", 4))
         else:
             play(self._model, keys("model", 1)[:1])
-        for round_, count in enumerate(_VARIATIONS if env.repeatable else ()):
+        if env.repeatable:
+            # Equal starts can hide different problems, so an earlier best has to earn its reward again.
+            starts = {at: group[0].start.observation for at, group in enumerate(tried) if group}
+            draws = [(at, key) for at, key in keys("again", 1) if starts.get(at) in self._best]
+            play(_Scripts({key: _following(self._best[starts[at]], wander) for at, key in draws}), draws)
+        for round_, count in enumerate(effort * _VARIATIONS if env.repeatable else ()):
             draws = [(at, key) for at, key in keys(round_, count) if tried[at]]
             scripts = {
-                key: _variation(self._leader(tried[at]), wander, env.action_format, random.Random(key))
+                key: _variation(max(tried[at], key=_merit), wander, env.action_format, random.Random(key))
                 for at, key in draws
             }
-            play(_Variations(scripts), draws)
-        return [best for group in tried if group and (best := self._winner(group))]
-
-    def _leader(self, group: list[Episode]) -> Episode:
-        start = group[0].start.observation
-        # Equal starts can hide different problems, so an earlier best is only a plan to vary: it is never imitated.
-        candidates = [*group, self._best[start]] if start in self._best else group
-        self._best[start] = best = max(candidates, key=_merit)
-        if len(self._best) > _REMEMBERED_STARTS:
-            del self._best[next(iter(self._best))]
-        return best
+            play(_Scripts(scripts), draws)
+        winners = [best for group in tried if group and (best := self._winner(group))]
+        self._best |= {best.start.observation: best for best in winners}
+        self._best = dict(list(self._best.items())[-_REMEMBERED_STARTS:])
+        return winners
 
     def _winner(self, group: list[Episode]) -> Episode | None:
         rewards = comparable_rewards(group, self._job.env.repeatable)

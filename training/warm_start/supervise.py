@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from envs.errors import GymdeckError
+from training.config import warm_start_seconds
 from training.evaluate import exam
 from training.groups import mean
 from training.job import Job
@@ -36,12 +37,16 @@ def supervise(job: Job, name: str, source: Source) -> bool:
     scaler = torch.amp.GradScaler(policy.device.type, 1024.0, enabled=policy.precision == "fp16")
     objective = _preference(job, source) if name == "dpo" else _imitation
     # An expert's examples only get better with the decaying rate. Explored ones and pairs can lead astray.
-    checks = {steps // 2, 3 * steps // 4, steps} if name in ("explore", "dpo") and steps >= 16 else set()
+    checks = [0.5, 0.75, 1.0] if name in ("explore", "dpo") and steps >= 16 else []
     best: tuple[float, list[Tensor]] | None = None
-    trained, bad = False, 0
+    trained, bad, done = False, 0, 0.0
+    began = time.perf_counter()
 
     for step in range(1, steps + 1):
         started = time.perf_counter()
+        # How far the phase is, by its steps or by the clock, before this step and after it.
+        on_clock = job.ranks.first(lambda: (time.perf_counter() - began) / warm_start_seconds(config))
+        before, done = done, min(1.0, max(step / steps, on_clock * step / max(1, step - 1)))
         row = WarmStartRow(step=step, source=name, seconds=0.0)
         losses = job.ranks.each(partial(_gradient, job, source, objective, scaler, step))
         if mean(losses) is not None:
@@ -50,14 +55,14 @@ def supervise(job: Job, name: str, source: Source) -> bool:
             bad = 0 if torch.nn.utils.clip_grad_norm_(policy.trainable, config.max_grad_norm).isfinite() else bad + 1
             if bad >= _MAX_BAD_GRADIENTS:
                 raise GymdeckError("The warm start's gradients are not finite. Lower warm_start_learning_rate.")
-            optimiser.param_groups[0]["lr"] = config.warm_start_learning_rate * rate_share(step, steps)
+            optimiser.param_groups[0]["lr"] = config.warm_start_learning_rate * rate_share(before, done)
             if not bad:
                 scaler.step(optimiser)
                 trained = True
             scaler.update()
             engine.weights_changed()
             row.loss = mean(losses)
-        if step in checks and trained:
+        if trained and any(before < at <= done for at in checks):
             row.validation_reward, row.validation_fix_rate = _validate(job)
             if row.validation_reward is not None and (best is None or row.validation_reward >= best[0]):
                 best = row.validation_reward, [at.detach().to("cpu", copy=True) for at in policy.trainable]
@@ -65,6 +70,8 @@ def supervise(job: Job, name: str, source: Source) -> bool:
         writer.add_warm_start(row)
         writer.progress(step)
         _log.info("Warm start step %d: %s", step, "no examples" if row.loss is None else f"loss {row.loss:.3f}")
+        if done == 1:
+            break
 
     optimiser.zero_grad()
     if best:
@@ -75,9 +82,9 @@ def supervise(job: Job, name: str, source: Source) -> bool:
     return trained
 
 
-def rate_share(step: int, steps: int) -> float:
-    """Up over the first twentieth of the steps, level, then down to nothing over the second half."""
-    return min(step / max(1.0, steps / 20), 1.0, 2 * (steps - step + 1) / steps)
+def rate_share(before: float, after: float) -> float:
+    """Up over the first twentieth of the phase, level, then down to nothing over the second half."""
+    return min(20 * after, 1.0, 2 * (1 - before))
 
 
 def _gradient(job: Job, source: Source, objective: _Objective, scaler: torch.amp.GradScaler, step: int) -> float | None:

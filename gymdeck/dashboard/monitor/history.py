@@ -33,7 +33,8 @@ def summary(sight: Sight) -> dict[str, Any]:
     if run.damage:
         return {"name": run.name, "state": "damaged"}
     status, config = run.status, run.config
-    trained = next((agent.scores["all"] for agent in agents_in(run.results or {}) if agent.kind == "trained"), {})
+    agents = agents_in(run.results or {})
+    trained: Any = next((agent.scores["all"] for agent in agents if agent.kind == "trained"), {})
     return {
         "name": run.name,
         "state": status.state,

@@ -82,10 +82,10 @@ def _comparison(row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> di
         return shown | {"interval": "none"}
     # Rows of one metric share a scale, with zero in the middle.
     alike = [other.get(end) for other in rows if other.get("metric") == metric for end in ("low", "high")]
-    reach = max(map(abs, filter(known, alike)), default=0) or 1
+    reach = max((abs(end) for end in alike if known(end)), default=0) or 1
     return shown | {
         "interval": f"{write(low, signed=True)} to {write(high, signed=True)}",
-        "at": [round(50 + 48 * end / reach, 1) for end in filter(known, ends)],
+        "at": [round(50 + 48 * end / reach, 1) for end in ends if known(end)],
     }
 
 

@@ -1,0 +1,285 @@
+"""The trainers that `benchmarks.speed` times. Each runs here, in a process of its own, and prints one line of JSON."""
+
+from __future__ import annotations
+
+import json
+import random
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from datasets import Dataset
+from transformers import PrinterCallback, StoppingCriteria, StoppingCriteriaList, TrainerCallback
+from trl import GRPOTrainer
+
+from envs import registry
+from envs.actions import Action, ActionFormat
+from envs.core import Environment, Episode, Problem, Reply, Session, Step, key_of
+from training import rollout, trainer
+from training.config import RunConfig
+from training.curriculum import Curriculum
+from training.groups import is_flat
+from training.job import Job
+from training.policy import loading
+from training.policy.engine import Engine
+from training.policy.tokens import Choice, Tokens
+from training.presets import make_config
+from training.ranks import Ranks
+from training.runs import RunWriter, create
+from training.trl_bridge import Rollout, trl_rows
+from training.warm_start.phase import warm_start
+
+_MICRO_BATCHES = (1, 2, 4, 8, 16)
+
+
+class _Prose(ActionFormat):
+    def describe(self) -> str:
+        return ""
+
+    def parse(self, reply: str) -> Action:
+        return reply
+
+    def render(self, action: Action) -> str:
+        return str(action)
+
+    def complete(self, reply: str) -> bool:
+        return False
+
+
+class _Stories(Environment):
+    """The worst case for a tree: next to no prompt, and long replies that all differ. No group is flat."""
+
+    name, instructions, action_format = "stories", "Write at length.", _Prose()
+
+    def open(self, problem: Problem) -> Session:
+        return _Story(problem)
+
+
+class _Story(Session):
+    def __init__(self, problem: Problem) -> None:
+        self.start = Step(f"Tell a long story about {problem.seed % 100} animals.")
+
+    def step(self, action: Action) -> Step:
+        return Step("", random.Random(key_of(action)).random(), True)
+
+
+@dataclass
+class _Meter:
+    """Counts the tokens that go through the model, with gradients and without, and those that the episodes hold."""
+
+    sampled: int = 0
+    updated: int = 0
+    held: int = 0
+    unique: int = 0
+    memory: list[int] = field(default_factory=list)
+
+    def count_pass(self, module: Any, inputs: Any) -> None:
+        if torch.is_grad_enabled():
+            self.updated += inputs[0].numel()
+        else:
+            self.sampled += inputs[0].numel()
+
+    def count_episodes(self, episodes: Sequence[Episode]) -> None:
+        nodes: dict[tuple[int, int], int] = {}
+        for episode in episodes:
+            node = -1
+            for token in _tokens(episode).ids:
+                node = nodes.setdefault((node, token), len(nodes))
+                self.held += 1
+        self.unique += len(nodes)
+        self.memory.append(psutil.Process().memory_info().rss)
+
+
+def _tokens(episode: Episode) -> Tokens:
+    return episode.turns[-1].reply.tokens
+
+
+class _Generate:
+    """One batched `generate` a turn, over the episodes that are still going, with the tree's stop rule."""
+
+    def __init__(self, policy: loading.Policy, env: Environment, max_new_tokens: int | None) -> None:
+        self._model, self._chat, self._env, self._limit = policy.model, policy.chat(), env, max_new_tokens
+        self.seconds = 0.0
+
+    def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
+        started, chat, env = time.perf_counter(), self._chat, self._env
+        contexts = [
+            replace(_tokens(at), ids=chat.extend(_tokens(at).ids, at.last.observation))
+            if at.turns
+            else Tokens(chat.opening(env.prompt, at.start.observation))
+            for at in episodes
+        ]
+        width, device = max(len(at.ids) for at in contexts), self._model.device
+        ends: dict[int, int] = {}
+
+        class Complete(StoppingCriteria):
+            def __call__(self, input_ids: Any, scores: Any, **more: Any) -> Any:
+                for row, ids in enumerate(input_ids[:, width:].tolist()):
+                    if row not in ends and (ids[-1] in chat.stop_ids or env.action_format.complete(chat.decode(ids))):
+                        ends[row] = len(ids)
+                return torch.tensor([row in ends for row in range(len(contexts))], device=device)
+
+        ids = [[chat.end_of_turn] * (width - len(at.ids)) + list(at.ids) for at in contexts]
+        mask = [[0] * (width - len(at.ids)) + [1] * len(at.ids) for at in contexts]
+        self._model.eval()
+        written = self._model.generate(
+            input_ids=torch.tensor(ids, device=device),
+            attention_mask=torch.tensor(mask, device=device),
+            max_new_tokens=self._limit,
+            do_sample=True,
+            top_k=0,
+            pad_token_id=chat.end_of_turn,
+            stopping_criteria=StoppingCriteriaList([Complete()]),
+            use_cache=True,
+        )
+        self._model.train()
+        replies: list[Reply | None] = []
+        for row, context in enumerate(contexts):
+            new = tuple(written[row, width:].tolist()[: ends.get(row)])
+            chosen = tuple(Choice(len(context.ids) + at) for at in range(len(new)))
+            replies.append(
+                Reply(chat.decode(new), row not in ends, Tokens(context.ids + new, context.choices + chosen))
+            )
+        self.seconds += time.perf_counter() - started
+        return replies
+
+
+def stock(job: Job, meter: _Meter, micro_batch: int, rollouts: list[Rollout] | None = None) -> list[dict[str, Any]]:
+    """Unchanged GRPOTrainer. Given `rollouts`, it takes one step on those."""
+    config, policy, env = job.config, job.engine.policy, job.env
+    agent, curriculum = _Generate(policy, env, config.max_new_tokens), Curriculum(env, config)
+    rows: list[dict[str, Any]] = []
+
+    def play(prompts: list[str], running: GRPOTrainer) -> dict[str, Any]:
+        if rollouts:
+            return trl_rows(rollouts, policy.chat().end_of_turn)
+        started, agent.seconds = time.perf_counter(), 0.0
+        episodes = rollout.play(env, agent, _entries(config, curriculum, len(rows)), max_turns=config.max_turns)
+        waited = time.perf_counter() - started - agent.seconds
+        flat = [is_flat(episodes[at : at + config.group_size]) for at in range(0, len(episodes), config.group_size)]
+        rows[-1] |= {"sampling_seconds": agent.seconds, "env_seconds": waited, "flat_groups": sum(flat) / len(flat)}
+        meter.count_episodes(episodes)
+        return trl_rows([Rollout(_tokens(at), at.reward, False) for at in episodes], policy.chat().end_of_turn)
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *args: Any, **more: Any) -> None:
+            rows.append({"seconds": -time.perf_counter()})
+
+        def on_step_end(self, *args: Any, **more: Any) -> None:
+            rows[-1]["seconds"] += time.perf_counter()
+
+    arguments = replace(
+        trainer.grpo_arguments(config, policy, job.writer.path / "checkpoints"),
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=config.groups * config.group_size // micro_batch,
+        steps_per_generation=None,
+        generation_batch_size=None,
+        max_steps=1 if rollouts else config.steps,
+    )
+    running = GRPOTrainer(
+        policy.model,
+        reward_funcs=lambda reward, **columns: reward,
+        args=arguments,
+        train_dataset=Dataset.from_dict({"prompt": [""] * config.groups}),
+        processing_class=policy.tokenizer,
+        rollout_func=play,
+        callbacks=[Clock()],
+    )
+    running.remove_callback(PrinterCallback)
+    running.train()
+    return rows
+
+
+def _entries(config: RunConfig, curriculum: Curriculum, step: int) -> list[tuple[Problem, int]]:
+    members = range(config.group_size)
+    return [(curriculum.draw(step, slot), key_of(step, slot, at)) for slot in range(config.groups) for at in members]
+
+
+def tune(job: Job, meter: _Meter) -> dict[int, float]:
+    """Seconds for stock TRL's update on one step's episodes, at each micro-batch until it is clearly getting slower."""
+    episodes = job.play(job.agent(), _entries(job.config, Curriculum(job.env, job.config), 1))
+    rollouts = [Rollout(_tokens(at), at.reward, False) for at in episodes]
+    seconds: dict[int, float] = {}
+    for size in _MICRO_BATCHES:
+        seconds[size] = stock(job, meter, size, rollouts)[0]["seconds"]
+        if seconds[size] > 1.15 * min(seconds.values()):
+            break
+    return seconds
+
+
+def tree(job: Job, meter: _Meter, skips_flat: bool) -> list[dict[str, Any]]:
+    """The GRPO phase of a real run."""
+    played: list[Episode] = []
+
+    class Watched(Job):
+        def play(self, *args: Any, **more: Any) -> list[Episode]:
+            played[:] = super().play(*args, **more)
+            meter.count_episodes(played)
+            return list(played)
+
+    class Unskipping(Engine):
+        def backward(self, rows: Any, weights: Any, temperature: float = 1.0) -> Any:
+            flat = [_tokens(at) for at in played if not any(_tokens(at) is row for row in rows)]
+            zeros = [torch.zeros(len(row.choices)) for row in flat]
+            return super().backward([*rows, *flat], [*weights, *zeros], temperature)
+
+    if not skips_flat:
+        job.engine.__class__ = Unskipping
+    trainer.train(Watched(job.writer, job.env, job.engine, job.ranks))
+    return [row.model_dump() for row in job.writer.run.steps()]
+
+
+def matmul_rate(device: torch.device) -> float:
+    """The best of several large float32 products, in operations a second."""
+    a, best = torch.randn(2048, 2048, device=device), 0.0
+    for _ in range(8):
+        started = time.perf_counter()
+        (a @ a)[0, 0].item()
+        best = max(best, 2 * 2048**3 / (time.perf_counter() - started))
+    return best
+
+
+def contend(name: str, settings: dict[str, Any], weights: str | None, micro_batch: int, folder: Path) -> dict[str, Any]:
+    stories = settings.pop("env") == _Stories.name
+    config = make_config(settings)
+    writer = RunWriter(create(config, folder / "run").path)
+    policy = loading.for_training(loading.load(config.model), config)
+    if weights and name != "warm start":
+        policy.take_weights(Path(weights))
+    engine = Engine(policy, "plain" if name == "stock" else "tree", config.token_budget, merge=name != "tune")
+    meter = _Meter()
+    policy.model.get_input_embeddings().register_forward_pre_hook(meter.count_pass)
+    with closing(_Stories() if stories else registry.load(config.env)) as env:
+        job = Job(writer, env, engine, Ranks())
+        if name == "warm start":
+            warm_start(job)
+            policy.save(Path(str(weights)))
+            return {}
+        if name == "tune":
+            return {"seconds": tune(job, meter)}
+        steps = stock(job, meter, micro_batch) if name == "stock" else tree(job, meter, name == "tree")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    layers = policy.model.get_decoder().layers
+    size = sum(weight.numel() for key, weight in layers.named_parameters() if "lora_" not in key)
+    return {
+        "steps": steps,
+        "peak_memory": torch.cuda.max_memory_allocated() if policy.device.type == "cuda" else peak,
+        "memory": meter.memory,
+        "unique_share": meter.unique / meter.held,
+        # Frozen weights have no gradient of their own, so a backward pass costs one more forward pass and not two.
+        "operations": 2 * size * (meter.sampled + 2 * meter.updated),
+        "matmul_rate": matmul_rate(policy.device),
+    }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        print(json.dumps(contend(**json.loads(sys.argv[1]), folder=Path(scratch))))

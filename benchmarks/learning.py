@@ -1,0 +1,209 @@
+"""What the `quick` preset learns, and how long it takes. Run it on an idle machine: each run takes up to 10 minutes.
+
+python -m benchmarks.learning sysadmin    3 seeds: at least 70% fixed, and 10 points more than the warm start
+python -m benchmarks.learning imitation   the warm start alone, given the training time of the first of those runs
+python -m benchmarks.learning served      sysadmin through a URL: at least 50% fixed
+python -m benchmarks.learning payments    level 0 through a URL: half the way from the best constant to the expert
+python -m benchmarks.learning ENV         any other environment or URL, as the run itself reports it
+
+Runs are kept in --out, and a finished one is used again. Ends with status 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from envs import registry
+from envs.core import Episode, key_of
+from training import rollout, runs
+from training.evaluate import exam
+from training.model_process import ModelProcess
+from training.presets import make_config
+from training.report.statistics import paired
+from training.runs import Run
+
+_PROBLEMS = 200
+_SEEDS = (0, 1, 2)
+_MINUTES = 10
+
+Records = Sequence[dict[str, Any]]
+
+
+def judge(what: str, value: float, least: float | None = None, most: float | None = None) -> bool:
+    met = (least is None or value >= least) and (most is None or value <= most)
+    target = f"at least {least:.3g}" if most is None else f"at most {most:.3g}"
+    print(f"{what}: {value:.3f} (target: {target}){'' if met else '  MISSED'}", flush=True)
+    return met
+
+
+@dataclass(frozen=True)
+class Trial:
+    run: Run
+
+    @classmethod
+    def of(cls, path: Path, **settings: Any) -> Trial:
+        run = Run(path) if path.exists() else runs.start(make_config(settings), path.parent, out=path)
+        while run.status.live:
+            time.sleep(1)
+        if run.status.state != "finished":
+            sys.exit(f"{path} is {run.status.state}. {run.status.error or ''} Delete it to start again.")
+        trial = cls(run)
+        warm, grpo = trial.training_seconds
+        print(f"{path.name}: {trial.minutes:.1f} min in all. Warm start {warm:.0f} s, GRPO {grpo:.0f} s.", flush=True)
+        return trial
+
+    @property
+    def minutes(self) -> float:
+        return (self.run.stored_status.heartbeat - self.run.created) / 60
+
+    @property
+    def training_seconds(self) -> tuple[float, float]:
+        return sum(row.seconds for row in self.run.warm_start()), sum(row.seconds for row in self.run.steps())
+
+    def in_time(self) -> bool:
+        return judge("Minutes, evaluation included", self.minutes, most=_MINUTES)
+
+    def score(self, model: ModelProcess, folder: str, greedy: bool = False, url: str | None = None) -> Records:
+        """The weights in one of the run's folders, on the test problems."""
+        config, kept = self.run.config, self.run.path / f"scores-{folder}{'-greedy' * greedy}.json"
+        if not kept.exists():
+            with closing(registry.load(url or config.env, config.env_options)) as env:
+                agent = model.agent(config, env.prompt, env.action_format, self.run.path / folder, greedy=greedy)
+                entries = exam(env, "test", config.levels, config.task, _PROBLEMS, config.seed)
+                episodes = rollout.play(env, agent, entries, max_turns=config.max_turns)
+            kept.write_text(json.dumps([episode.record() for episode in episodes]))
+        return json.loads(kept.read_text())
+
+
+def by_cell(records: Records, *keys: str) -> dict[tuple[Any, ...], float]:
+    """Fix rates for each value of `keys`, in which every task at every level weighs the same."""
+    cells: dict[tuple[Any, ...], dict[tuple[str, int], list[bool]]] = {}
+    for record in records:
+        problem = record["problem"]
+        cell = cells.setdefault(tuple(problem[key] for key in keys), {})
+        cell.setdefault((problem["task"], problem["level"]), []).append(bool(record["fixed"]))
+    return {key: fmean(map(fmean, cell.values())) for key, cell in sorted(cells.items())}
+
+
+def fix_rate(records: Records) -> float:
+    return by_cell(records)[()]
+
+
+def sysadmin(out: Path, model: ModelProcess) -> list[bool]:
+    met: list[bool] = []
+    pooled: dict[str, list[dict[str, Any]]] = {"warm start": [], "trained": [], "trained, greedy": []}
+    for seed in _SEEDS:
+        model.close()
+        trial = Trial.of(out / f"sysadmin-{seed}", env="sysadmin", seed=seed)
+        scores = trial.score(model, "warm_start"), trial.score(model, "adapter"), trial.score(model, "adapter", True)
+        for (name, records), more in zip(pooled.items(), scores, strict=True):
+            records += more
+            print(f"  {name}: {fix_rate(more):.3f}")
+        warm, grpo = trial.training_seconds
+        met += [trial.in_time(), judge("The warm start's share of training", warm / (warm + grpo), 0.25)]
+        met.append(judge("Fixed", fix_rate(scores[1]), 0.70))
+    print("\nPooled:", " | ".join(pooled))
+    for keys in ((), ("level",), ("task",)):
+        tables = [by_cell(records, *keys) for records in pooled.values()]
+        for key in tables[0]:
+            print(f"  {', '.join(map(str, key)) or 'all':20}", " | ".join(f"{table[key]:.3f}" for table in tables))
+    # The seeds share their problems, so each problem counts once, with its mean over the seeds.
+    before, after = (
+        [fmean(bool(record["fixed"]) for record in pooled[name][at::_PROBLEMS]) for at in range(_PROBLEMS)]
+        for name in ("warm start", "trained")
+    )
+    gain = paired(before, after)
+    print(f"GRPO's gain by problem: {gain.delta:.3f}, 95% interval {gain.low:.3f} to {gain.high:.3f}")
+    weighted = fix_rate(pooled["trained"]) - fix_rate(pooled["warm start"])
+    return [*met, judge("GRPO's gain", weighted, 0.10), judge("The interval's lower end", gain.low, 1e-9)]
+
+
+def imitation(out: Path, model: ModelProcess) -> list[bool]:
+    rival = Trial.of(out / "sysadmin-0", env="sysadmin")
+    warm, grpo = rival.training_seconds
+    steps = round(rival.run.config.warm_start_steps * (warm + grpo) / warm)
+    trial = Trial.of(out / "imitation", env="sysadmin", warm_start_steps=steps, steps=0, eval_episodes=0)
+    print(f"{steps} supervised steps and no GRPO: {fix_rate(trial.score(model, 'adapter')):.3f} fixed")
+    print(f"The quick preset: {fix_rate(rival.score(model, 'adapter')):.3f} fixed")
+    return []
+
+
+@contextmanager
+def serving(name: str) -> Iterator[str]:
+    command = [sys.executable, "-m", "gymdeck", "serve", name, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            yield next(word for line in server.stdout for word in line.split() if word.startswith("http://"))
+        finally:
+            server.terminate()
+
+
+def served(out: Path, model: ModelProcess) -> list[bool]:
+    with serving("sysadmin") as url:
+        trial = Trial.of(out / "served", env=url)
+        print(trial.run.results["verdict"] if trial.run.results else "")
+        return [trial.in_time(), judge("Fixed", fix_rate(trial.score(model, "adapter", url=url)), 0.50)]
+
+
+def payments(out: Path, model: ModelProcess) -> list[bool]:
+    with serving("payments") as url:
+        trial = Trial.of(out / "payments", env=url, levels=[0])
+        rewards = {
+            name: fmean(record["reward"] for record in trial.score(model, folder, greedy, url))
+            for name, folder, greedy in (
+                ("warm start", "warm_start", False),
+                ("trained", "adapter", False),
+                ("trained, greedy", "adapter", True),
+            )
+        }
+    with closing(registry.load("payments")) as env:
+        entries = exam(env, "test", [0], None, _PROBLEMS, 0)
+
+        def reward(script: Any) -> float:
+            episodes: list[Episode] = rollout.play(env, rollout.ScriptedAgent(script), entries)
+            return fmean(episode.reward or 0.0 for episode in episodes)
+
+        constants = [
+            json.dumps({"gateway": gateway, "fraud_decision": decision, "retry_strategy": retry})
+            for gateway, decision, retry in itertools.product(range(3), range(4), range(2))
+        ]
+        rewards["best constant"] = max(reward(lambda seen, rng, reply=reply: reply) for reply in constants)
+        rewards["expert"] = reward(env.scripts["expert"])
+    print("Mean reward:", ", ".join(f"{name} {value:.3f}" for name, value in rewards.items()))
+    share = (rewards["trained"] - rewards["best constant"]) / (rewards["expert"] - rewards["best constant"])
+    return [trial.in_time(), judge("Share of the way from the best constant to the expert", share, 0.5)]
+
+
+def other(out: Path, env: str) -> list[bool]:
+    trial = Trial.of(out / (env if env in registry.BUILT_IN else f"other-{key_of(env) % 10_000}"), env=env)
+    print((trial.run.path / "metrics" / "results.md").read_text())
+    return [trial.in_time()]
+
+
+def main() -> int:
+    cases = {"sysadmin": sysadmin, "imitation": imitation, "served": served, "payments": payments}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(cases))
+    parser.add_argument("--out", type=Path, default=Path("runs"))
+    args = parser.parse_args()
+    met: list[bool] = []
+    for case in args.cases:
+        with closing(ModelProcess()) as model:
+            met += cases[case](args.out, model) if case in cases else other(args.out, case)
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
