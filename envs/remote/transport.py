@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import socket
 import ssl
 import threading
@@ -27,6 +26,7 @@ from websockets.sync.client import connect
 from envs.errors import Outage, ServerError
 from envs.remote.address import is_loopback
 from envs.remote.network import Credential, Network, origin
+from envs.remote.tls import authorities, socket_context
 
 MAX_REPLY_BYTES = 4 * 2**20
 MAX_DEPTH = 64
@@ -160,12 +160,6 @@ class Transport:
         return Outage("The connection to the server was lost. Check that it is running.")
 
 
-def _authorities() -> str:
-    return (
-        os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or requests.utils.DEFAULT_CA_BUNDLE_PATH
-    )
-
-
 class _Wire:
     """One connection at a time, which a timer can cut. Socket time-outs restart at every byte; this does not."""
 
@@ -278,7 +272,7 @@ class Line:
         request.cookies = self._cookies
         proxy = self._transport.proxy(url)
         response = self._adapter.send(
-            request.prepare(), True, self._transport.timeout, _authorities(), proxies={"all": proxy} if proxy else {}
+            request.prepare(), True, self._transport.timeout, authorities(), proxies={"all": proxy} if proxy else {}
         )
         self.broken |= kept and self._wire.dials != dials
         with response:
@@ -340,7 +334,7 @@ class Socket:
         return connect(
             url.replace("http", "ws", 1),
             sock=self._dial(url, host, port),
-            ssl=ssl.create_default_context(cafile=_authorities()) if scheme == "https" else None,
+            ssl=socket_context() if scheme == "https" else None,
             additional_headers=self._transport.headers(url),
             open_timeout=self._transport.timeout,
             # Pings keep proxies from closing the socket. A server busy in a step may not answer them, and need not.

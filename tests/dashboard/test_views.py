@@ -138,7 +138,8 @@ def test_percentages_keep_a_decimal_only_where_there_is_one():
 
 def test_a_quiet_tick_sends_nothing_and_a_damaged_run_breaks_no_other(root):
     samples.begin(root, "good").end("stopped")
-    (samples.begin(root, "torn").path / "config.json").write_text("{")
+    samples.begin(root, "torn").end("stopped")
+    (root / "torn" / "config.json").write_text("{")
     newer = samples.begin(root, "newer").path / "config.json"
     newer.write_text(json.dumps(json.loads(newer.read_text()) | {"format": 2}))
     with serving(root) as site:

@@ -154,7 +154,12 @@ def test_any_request_gets_a_short_answer(requests, bugs):
     planted = scenario(TURNS.problem(0))._replace(bugs=frozenset(bugs))
     session = TurnSession(planted)
     for action in [{"method": "POST", "endpoint": "/tasks", "body": {"title": "a"}}, *requests]:
-        step = session.step(request(**action, token=planted.brief.token))
+        sent = request(**action, token=planted.brief.token)
+        if "\ud800" in json.dumps(sent, ensure_ascii=False):
+            with pytest.raises(InvalidAction, match="half a character"):
+                session.step(sent)
+            continue
+        step = session.step(sent)
         assert len(step.observation.encode()) < 1000 and step.reward == sum(step.parts.values())
         assert json.loads(json.dumps(step.fields, allow_nan=False))["responses"][0]["status"] in range(200, 501)
 

@@ -5,6 +5,7 @@ import select
 import socket
 import socketserver
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -15,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from fastapi import FastAPI, Response, WebSocket
 
 from envs.errors import BadInput, ServerError
+from envs.remote.tls import socket_context
 from tests.envs.remote.servers import ONE, Tally, attach, loopback_only, offline, play, rewards, running
 
 HOST = "ada-env.hf.space"
@@ -117,3 +119,15 @@ def test_a_proxy_carries_requests_and_sockets_without_seeing_the_token(reach_spa
     (request,) = asked
     assert request.startswith(f"CONNECT {HOST}:443 ".encode())
     assert b"hf_owners_token" not in request
+
+
+def test_session_tickets_are_not_read_while_the_opening_request_may_be_on_its_way(private_space, monkeypatch):
+    port, pem = private_space
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", pem)
+    plain = socket.create_connection(("127.0.0.1", port), 30)
+    with socket_context().wrap_socket(plain, server_hostname=HOST) as sock, ThreadPoolExecutor(1) as pool:
+        assert select.select([sock], [], [], 30)[0]
+        answer = pool.submit(sock.recv, 4096)
+        assert not wait([answer], 0.2).done and select.select([sock], [], [], 0)[0]
+        sock.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert answer.result(30).startswith(b"HTTP/1.1 404")
