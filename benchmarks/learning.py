@@ -198,10 +198,10 @@ def main() -> int:
     parser.add_argument("cases", nargs="*", default=list(cases))
     parser.add_argument("--out", type=Path, default=Path("runs"))
     args = parser.parse_args()
-    met: list[bool] = []
+    met, out = list[bool](), args.out.absolute()
     for case in args.cases:
         with closing(ModelProcess()) as model:
-            met += cases[case](args.out, model) if case in cases else other(args.out, case)
+            met += cases[case](out, model) if case in cases else other(out, case)
     return 0 if all(met) else 1
 
 

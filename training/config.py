@@ -48,6 +48,7 @@ class RunConfig(BaseModel):
     group_size: int = _setting(8, "Episodes a problem. GRPO compares them, so it needs at least 2", ge=2, le=1024)
     learning_rate: float = _setting(1e-4, "GRPO's peak learning rate", gt=0, le=1)
     lr_schedule: Literal["constant", "linear", "cosine"] = _setting("linear", "How that rate decays")
+    momentum: float = _setting(0.9, "Adam's first beta in GRPO. A short run does better with less", ge=0, lt=1)
     beta: float = _setting(0.0, "Weight of the KL term, measured from the warm-started model", ge=0)
     epsilon: float = _setting(0.2, "Clipping range of the probability ratio", gt=0)
     iterations: int = _setting(1, "Updates from each batch of episodes. Clipping acts from the second", ge=1, le=16)

@@ -15,7 +15,7 @@ from training import hardware
 from training.config import RunConfig, setting_name, validate, warm_start_seconds
 
 PRESETS: Mapping[str, Mapping[str, Any]] = {
-    "quick": {},
+    "quick": {"steps": 60, "groups": 4, "group_size": 4, "momentum": 0.5, "curriculum_wait": 20},
     "gpu": {
         "model": "Qwen/Qwen2.5-Coder-1.5B-Instruct",
         "steps": 200,
@@ -30,8 +30,8 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
 }
 
 _COUNTS = ("steps", "warm_start_steps")
-_QUICK_ELSEWHERE: Mapping[str, Any] = {"train_minutes": 5.5, "warm_start_steps": 100}
-"""What a step costs in a server or a user's environment is not known beforehand, so `quick` goes by the clock."""
+_BY_THE_CLOCK: Mapping[str, Any] = {"train_minutes": 5.0, "warm_start_steps": 100}
+"""For `quick`, where neither the environment nor the user gives a number of steps: what one costs is then unknown."""
 
 # Seconds for each unit of work, by accelerator: (parameters of the model timed, start-up, a supervised example,
 # an episode played, an episode played and trained on). Rough figures; no GPU has been timed.
@@ -86,19 +86,23 @@ def make_config(settings: Mapping[Any, Any]) -> RunConfig:
     first = _only(given, "env", "env_options", "preset", "model")
     env, kind = registry.normalise(first.env), registry.kind_of(first.env)
     layers = dict(PRESETS[first.preset])
-    options = first.env_options
+    options, own = first.env_options, {}
     if kind == "built-in":
         built_in = registry.built_in(env)
         if first.preset == "quick":
-            layers |= built_in.quick_settings
+            own = dict(built_in.quick_settings)
+            layers |= own
         options = {_plain(key): value for key, value in merge_options(layers.get("env_options"), options).items()}
         registry.parse_options(built_in.options_model, options)
     elif kind == "url":
         from envs.remote import RemoteOptions
 
         registry.parse_options(RemoteOptions, options)  # Now, or a secret given as an option would be stored.
-    if kind != "built-in" and first.preset == "quick" and not any(name in given for name in _COUNTS):
-        layers |= _QUICK_ELSEWHERE
+    if first.preset == "quick" and not any(name in given or name in own for name in _COUNTS):
+        layers |= _BY_THE_CLOCK
+    if "levels" in given and not set(_only(given, "levels").levels or [-1]) <= set(own.get("levels", ())):
+        for name in ("max_turns", "max_new_tokens"):  # They were sized for the environment's easiest levels.
+            layers.pop(name, None)
     if "task" in given and "levels" not in given:
         layers.pop("levels", None)  # The task may have no problems at the preset's levels.
     merged = layers | given | {"env": env, "env_options": options}
@@ -121,8 +125,8 @@ def departures(config: RunConfig) -> dict[str, Any]:
     """The fewest settings from which `make_config` gives this config. The environment, model and preset always."""
     named: dict[str, Any] = {name: value for name, value in config if name in ("env", "model", "preset")}
     named |= {"task": config.task} if config.task else {}
-    # Giving a number of steps changes what else is implied.
-    for names in (_COUNTS, RunConfig.model_fields):
+    # Giving levels or a number of steps changes what else is implied.
+    for names in (("levels",), _COUNTS, RunConfig.model_fields):
         implied = make_config(named)
         named |= {name: value for name, value in config if name in names and value != getattr(implied, name)}
     return {name: value for name, value in config if name in named}

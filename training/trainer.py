@@ -42,6 +42,9 @@ def grpo_arguments(config: RunConfig, policy: Policy, folder: Path, processes: i
         num_iterations=config.iterations,
         learning_rate=config.learning_rate,
         lr_scheduler_type=config.lr_schedule,
+        # Adam's first steps move every weight by the full rate, on the evidence of one batch.
+        warmup_steps=min(config.steps // 12, 10),
+        adam_beta1=config.momentum,
         max_grad_norm=config.max_grad_norm,
         beta=config.beta,
         epsilon=config.epsilon,

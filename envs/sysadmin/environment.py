@@ -30,7 +30,17 @@ class SysadminOptions(Options):
 class Sysadmin(Environment):
     options_model = SysadminOptions
     options: SysadminOptions
-    quick_settings: ClassVar[Mapping[str, Any]] = {"levels": [0, 1], "max_turns": 4, "max_new_tokens": 32}
+    quick_settings: ClassVar[Mapping[str, Any]] = {
+        "levels": [0, 1],
+        "curriculum": "fixed",
+        "max_turns": 2,
+        "max_new_tokens": 32,
+        "warm_start_steps": 30,
+        "warm_start_batch": 7,
+        "steps": 44,
+        "groups": 7,
+        "learning_rate": 2e-4,
+    }
 
     name = "sysadmin"
     summary = "Fix a broken Linux server from a user's complaint, one shell command a turn."

@@ -106,6 +106,18 @@ def test_what_is_given_beats_the_environment_which_beats_the_preset(monkeypatch)
     assert make_config({"processes": 3}).groups % 3 == 0
 
 
+def test_lengths_that_suit_the_easiest_levels_are_not_forced_on_harder_ones():
+    assert make_config({"env": "sysadmin", "levels": 1}).max_turns == make_config({"env": "sysadmin"}).max_turns == 2
+    for levels in ("0-3", "all"):
+        assert make_config({"env": "sysadmin", "levels": levels}).max_turns is None
+
+
+def test_quick_goes_by_the_clock_unless_someone_has_counted_its_steps():
+    assert make_config({"env": "http://127.0.0.1:1"}).train_minutes
+    assert make_config({"env": "http://127.0.0.1:1", "steps": 500}).train_minutes is None
+    assert make_config({"env": "sysadmin"}).train_minutes is None
+
+
 def test_paths_are_stored_whole_so_that_a_run_resumes_from_anywhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model").mkdir()
@@ -135,6 +147,9 @@ def test_any_value_gives_a_config_that_survives_storage_or_a_refusal(name, value
     "given",
     [
         *({"env": name} for name in registry.BUILT_IN),
+        {"levels": [2], "max_turns": 2},
+        {"env": "authz", "steps": 60},
+        {"env": "authz", "steps": 5, "warm_start_steps": 100, "train_minutes": 5},
         {"preset": "gpu", "processes": 4, "grammar": False, "activation_checkpointing": True, "report_to": "wandb"},
         {"processes": 3, "levels": "all", "max_turns": "auto", "wandb_run_name": "-it's; $(x)", "beta": 1e-7},
         {"env": "http://127.0.0.1:1", "env_options": {"instructions": "1", "reset_args": {"A b": [1]}}, "task": "x"},
