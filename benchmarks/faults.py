@@ -206,7 +206,7 @@ def main() -> None:
         "seconds": round(time.monotonic() - began),
     }
     print(json.dumps(summary, indent=2))
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

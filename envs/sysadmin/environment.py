@@ -35,11 +35,12 @@ class Sysadmin(Environment):
         "curriculum": "fixed",
         "max_turns": 2,
         "max_new_tokens": 32,
-        "warm_start_steps": 30,
+        "warm_start_steps": 25,
+        "warm_start_learning_rate": 2e-3,
         "warm_start_batch": 7,
-        "steps": 44,
+        "steps": 34,
         "groups": 7,
-        "learning_rate": 2e-4,
+        "learning_rate": 3e-4,
     }
 
     name = "sysadmin"

@@ -294,4 +294,5 @@ def delete(run: Run) -> None:
         if run.path.is_symlink():
             run.path.unlink()
         else:
-            shutil.rmtree(run.path)
+            # Out of the way first: whoever reaps a worker that has only just ended would put its lock file back.
+            shutil.rmtree(run.path.rename(run.path.with_name(f".deleted-{new_id()}")))

@@ -1,0 +1,64 @@
+"""The manual's links lead somewhere, and its commands work as far as they can without a server or a finished run."""
+
+import io
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+from huggingface_hub import SpaceCard
+
+from gymdeck.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def commands(*names):
+    lines = [line for page in PAGES for line in page.read_text().replace("\\\n", " ").splitlines()]
+    found = [shlex.split(line.removeprefix("$ "), comments=True) for line in lines if re.match(r"(\$ )?gymdeck ", line)]
+    return [shlex.join(words[1:]) for words in found if words[1] in names and "URL" not in words]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "own-environment.md").read_text(), re.DOTALL)
+    (tmp_path / "guess.py").write_text(example[1])
+    monkeypatch.chdir(tmp_path)
+
+
+def test_every_link_leads_to_a_page_and_a_heading_and_every_page_is_in_the_readme():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+            name, _, anchor = target.partition("#")
+            path = page.parent / name if name else page
+            assert path.exists() and (not anchor or anchor in anchors(path)), f"{page.name}: {target}"
+    assert all(f"({page.relative_to(ROOT)})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_the_front_matter_describes_the_space_that_the_dockerfile_builds():
+    card = yaml.safe_load(SpaceCard.load(ROOT / "README.md").data.to_yaml())
+    assert (card["sdk"], card["hf_oauth"]) == ("docker", True) and len(card["short_description"]) <= 60
+    assert f"EXPOSE {card['app_port']}\n" in (ROOT / "Dockerfile").read_text()
+
+
+@pytest.mark.parametrize("command", commands("train"))
+def test_a_training_command_resolves(command, project, capsys):
+    assert main([*shlex.split(command), "--dry-run"]) == 0
+    assert json.loads(capsys.readouterr().out)["steps"] > 0
+
+
+@pytest.mark.parametrize(
+    "command", [at for at in commands("play", "check", "pairs") if "localhost" not in at and "--run" not in at]
+)
+def test_a_command_that_needs_no_model_runs(command, project, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("<bash>ls</bash>\n"))
+    assert main(shlex.split(command)) == 0
+    assert capsys.readouterr().out
