@@ -28,7 +28,7 @@ from training.config import RunConfig
 from training.curriculum import Curriculum
 from training.groups import is_flat
 from training.job import Job
-from training.policy import loading
+from training.policy import loading, products
 from training.policy.engine import Engine
 from training.policy.tokens import Choice, Tokens
 from training.presets import make_config
@@ -238,11 +238,12 @@ def tree(job: Job, meter: _Meter, skips_flat: bool) -> list[dict[str, Any]]:
 
 
 def matmul_rate(device: torch.device) -> float:
-    """The best of several large float32 products, in operations a second."""
+    """The best of several large float32 products, by either library, in operations a second."""
     a, best = torch.randn(2048, 2048, device=device), 0.0
-    for _ in range(8):
+    torch.backends.mkldnn.enabled = True
+    for multiply in 6 * [torch.matmul, products.linear if device.type == "cpu" else torch.matmul]:
         started = time.perf_counter()
-        (a @ a)[0, 0].item()
+        multiply(a, a)[0, 0].item()
         best = max(best, 2 * 2048**3 / (time.perf_counter() - started))
     return best
 
@@ -255,6 +256,7 @@ def contend(name: str, settings: dict[str, Any], weights: str | None, micro_batc
     if weights and name != "warm start":
         policy.take_weights(Path(weights))
     engine = Engine(policy, "plain" if name == "stock" else "tree", config.token_budget, merge=name != "tune")
+    torch.backends.mkldnn.enabled = "without oneDNN" not in name
     meter = _Meter()
     policy.model.get_input_embeddings().register_forward_pre_hook(meter.count_pass)
     with closing(_Stories() if stories else registry.load(config.env)) as env:
@@ -265,7 +267,7 @@ def contend(name: str, settings: dict[str, Any], weights: str | None, micro_batc
             return {}
         if name == "tune":
             return {"seconds": tune(job, meter)}
-        steps = stock(job, meter, micro_batch) if name == "stock" else tree(job, meter, name == "tree")
+        steps = stock(job, meter, micro_batch) if name == "stock" else tree(job, meter, "flat" not in name)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     layers = policy.model.get_decoder().layers
     size = sum(weight.numel() for key, weight in layers.named_parameters() if "lora_" not in key)

@@ -38,6 +38,7 @@ from training.runs import RunWriter, create
 from training.runs.records import StepRow
 
 EPISODES_A_STEP = 16
+_GRPO_ONLY = {"groups": 2, "group_size": 8, "warm_start_steps": 0, "eval_episodes": 0}
 
 
 def write_step(writer: RunWriter, step: int) -> None:
@@ -171,7 +172,7 @@ def ticks(root: Path, small: bool) -> list[bool]:
 def viewers(root: Path, small: bool) -> list[bool]:
     count, seconds = (10, 10) if small else (50, 120)
     write_runs(root, 20, 10).end("stopped")
-    run = runs.start(make_config({"steps": 10_000, "warm_start_steps": 0, "eval_episodes": 0}), root)
+    run = runs.start(make_config(_GRPO_ONLY | {"steps": 10_000}), root)
     with ExitStack() as stack:
         stack.callback(runs.stop, run, force=True)
         url, _ = stack.enter_context(dashboard(root))
@@ -204,7 +205,7 @@ def training(root: Path, small: bool) -> list[bool]:
     """The same seeded run with and without a Monitor, in the order ABBA so that drift cancels."""
     from playwright.sync_api import sync_playwright
 
-    config = make_config({"steps": 2 if small else 12, "warm_start_steps": 0, "eval_episodes": 0})
+    config = make_config(_GRPO_ONLY | {"steps": 2 if small else 8, "group_size": 4})
     seconds = {False: 0.0, True: 0.0}
     for watched in (False, True) if small else (False, True, True, False):
         with ExitStack() as stack:

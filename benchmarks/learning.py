@@ -3,7 +3,7 @@
 python -m benchmarks.learning sysadmin    3 seeds: at least 70% fixed, and 10 points more than the warm start
 python -m benchmarks.learning imitation   the warm start alone, given the training time of the first of those runs
 python -m benchmarks.learning served      sysadmin through a URL: at least 50% fixed
-python -m benchmarks.learning payments    level 0 through a URL: half the way from the best constant to the expert
+python -m benchmarks.learning payments    3 seeds, level 0 by URL: half the way from the best constant to the expert
 python -m benchmarks.learning ENV         any other environment or URL, as the run itself reports it
 
 Runs are kept in --out, and a finished one is used again. Ends with status 1 if a target is missed.
@@ -158,16 +158,6 @@ def served(out: Path, model: ModelProcess) -> list[bool]:
 
 
 def payments(out: Path, model: ModelProcess) -> list[bool]:
-    with serving("payments") as url:
-        trial = Trial.of(out / "payments", env=url, levels=[0])
-        rewards = {
-            name: fmean(record["reward"] for record in trial.score(model, folder, greedy, url))
-            for name, folder, greedy in (
-                ("warm start", "warm_start", False),
-                ("trained", "adapter", False),
-                ("trained, greedy", "adapter", True),
-            )
-        }
     with closing(registry.load("payments")) as env:
         entries = exam(env, "test", [0], None, _PROBLEMS, 0)
 
@@ -179,11 +169,22 @@ def payments(out: Path, model: ModelProcess) -> list[bool]:
             json.dumps({"gateway": gateway, "fraud_decision": decision, "retry_strategy": retry})
             for gateway, decision, retry in itertools.product(range(3), range(4), range(2))
         ]
-        rewards["best constant"] = max(reward(lambda seen, rng, reply=reply: reply) for reply in constants)
-        rewards["expert"] = reward(env.scripts["expert"])
-    print("Mean reward:", ", ".join(f"{name} {value:.3f}" for name, value in rewards.items()))
-    share = (rewards["trained"] - rewards["best constant"]) / (rewards["expert"] - rewards["best constant"])
-    return [trial.in_time(), judge("Share of the way from the best constant to the expert", share, 0.5)]
+        constant = max(reward(lambda seen, rng, reply=reply: reply) for reply in constants)
+        expert = reward(env.scripts["expert"])
+    print(f"Mean reward: best constant {constant:.3f}, expert {expert:.3f}")
+    met: list[bool] = []
+    for seed in _SEEDS:
+        model.close()
+        with serving("payments") as url:
+            trial = Trial.of(out / f"payments-{seed}", env=url, levels=[0], seed=seed)
+            warm, trained, greedy = (
+                fmean(record["reward"] for record in trial.score(model, *weights, url))
+                for weights in (("warm_start", False), ("adapter", False), ("adapter", True))
+            )
+        print(f"  warm start {warm:.3f}, trained {trained:.3f}, greedy {greedy:.3f}")
+        share = (trained - constant) / (expert - constant)
+        met += [trial.in_time(), judge("Share of the way from the best constant to the expert", share, 0.5)]
+    return met
 
 
 def other(out: Path, env: str) -> list[bool]:

@@ -27,6 +27,7 @@ from training import hardware
 Result = dict[str, Any]
 
 _SYSADMIN = {"env": "sysadmin", "groups": 2, "group_size": 8, "levels": [0, 1], "curriculum": "fixed"}
+_SYSADMIN |= {"learning_rate": 1e-5}  # So low that both trainers stay near the warm start, and play like episodes.
 _CASES: dict[str, dict[str, Any]] = {
     "135m": _SYSADMIN | {"steps": 20},
     "360m": _SYSADMIN | {"steps": 20, "model": "HuggingFaceTB/SmolLM2-360M-Instruct"},
@@ -83,7 +84,8 @@ def judge(what: str, value: float, least: float = 0.0, most: float | None = None
 
 def against_stock(race: Race, case: str) -> list[bool]:
     tree = race.run("tree")
-    unskipped = race.run("tree, updating flat groups too") if case == "135m" else None
+    variants = ("tree, updating flat groups too", "tree, without oneDNN") if case == "135m" else ()
+    others = {name: race.run(name) for name in variants}
     if race.micro_batch is None:
         seconds = race.run("tune")["seconds"]
         print("Stock TRL's update, by micro-batch:", ", ".join(f"{size}: {at:.1f} s" for size, at in seconds.items()))
@@ -93,8 +95,9 @@ def against_stock(race: Race, case: str) -> list[bool]:
         judge("Share of the tree's groups that are not flat", 1 - mean(tree, "flat_groups"), 0.5),
         judge("Times stock TRL's steps a second", mean(stock) / mean(tree), 6 if case == "135m" else 1),
     ]
-    if unskipped:
-        print(f"Without skipping flat groups: {mean(stock) / mean(unskipped):.2f}")
+    for name, result in others.items():
+        print(f"The same for the {name}: {mean(stock) / mean(result):.2f}")
+    if others:
         met.append(judge("Times stock TRL's peak memory", tree["peak_memory"] / stock["peak_memory"], most=1))
     return met
 

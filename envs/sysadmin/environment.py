@@ -35,12 +35,13 @@ class Sysadmin(Environment):
         "curriculum": "fixed",
         "max_turns": 2,
         "max_new_tokens": 32,
-        "warm_start_steps": 25,
+        "warm_start_steps": 23,
         "warm_start_learning_rate": 2e-3,
         "warm_start_batch": 7,
-        "steps": 34,
+        "steps": 20,
         "groups": 7,
-        "learning_rate": 3e-4,
+        "group_size": 8,
+        "learning_rate": 4e-4,
     }
 
     name = "sysadmin"

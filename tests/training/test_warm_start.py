@@ -94,6 +94,13 @@ def test_exploring_finds_the_shortest_way_over_several_turns(tiny_model, tmp_pat
     assert {len(row["turns"]) for row in rows(run.path) if row["phase"] == "warm_start_model"} == {4}
 
 
+def test_a_mastered_task_whose_success_is_unknown_is_not_called_hopeless(tiny_model, tmp_path):
+    env = sides(tmp_path, WALK.replace(', "fixed": done', "")).replace(":Sides", ":Walk")
+    settings = {"warm_start": "explore", "warm_start_steps": 12, "warm_start_batch": 2, "eval_episodes": 0}
+    run = train(tmp_path / "run", tiny_model, env=env, **LEARN | settings | {"steps": 10, "temperature": 0.01})
+    assert {row.flat_groups for row in run.steps()} == {1} and "no_signal" not in run.notices
+
+
 def message(role, content):
     return {"role": role, "content": content}
 
