@@ -196,8 +196,7 @@ def _needed(config: RunConfig, shape: _Shape, device: str) -> int:
     if config.activation_checkpointing:
         activations = a_layer + tokens * shape.hidden * shape.layers * width
     logits = tokens * shape.vocabulary * 4  # Three copies, over the third or so of tokens that the model chose.
-    episodes = config.groups * config.group_size // config.processes
-    cached = episodes * min(config.max_context, 1024) * shape.layers * 2 * shape.kv_width * width
+    cached = max(4 * tokens, config.max_context) * shape.layers * 2 * shape.kv_width * width
     return int(_LIBRARIES_BYTES + weights + reference + optimiser + max(activations + logits, cached))
 
 

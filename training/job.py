@@ -17,7 +17,7 @@ from training.runs import RunWriter
 _Progress = Callable[[int], None] | None
 
 _TOKENS_A_PROBLEM = 40
-"""Of the budget, for each problem open at once; the sampler's cache holds four times that."""
+"""Of the budget, for each problem open at once; the sampler's cache holds 4 to 24 times that."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ _BY_THE_CLOCK: Mapping[str, Any] = {"train_minutes": 5.0, "warm_start_steps": 10
 # Seconds for each unit of work, by accelerator: (parameters of the model timed, start-up, a supervised example,
 # an episode played, an episode played and trained on). Rough figures; no GPU has been timed.
 _COSTS = {
-    "cpu": (135e6, 20.0, 0.5, 0.3, 0.4),
+    "cpu": (135e6, 20.0, 0.35, 0.3, 0.13),
     "mps": (135e6, 20.0, 0.1, 0.1, 0.2),
     "cuda": (1.5e9, 60.0, 0.05, 0.1, 0.2),
 }

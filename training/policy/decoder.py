@@ -62,6 +62,10 @@ class Decoder:
         self.logits = FrozenProjection(self._head) if merge and mergeable(self._head) else Projection(self._head)
         self._checkpointing = checkpointing
         self._stale = True
+        # The cache is dropped before an update, so it may take as much memory as the update's activations will.
+        held = 4 * config.hidden_size + 3 * config.intermediate_size
+        cached = 2 * self._layers[0].kv_heads * self._layers[0].head_dim
+        self.cached_per_budget: int = 4 if checkpointing else min(max(4, held // cached), 24)
         self.device: torch.device = self._head.weight.device
 
     def weights_changed(self) -> None:

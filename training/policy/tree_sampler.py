@@ -11,8 +11,6 @@ from training.policy.decoding import Cursor, draw
 from training.policy.drafts import Drafter
 from training.policy.tree import Run, TokenTree, chunks
 
-_CACHED_PER_BUDGET = 4
-"""A cached token takes far less memory than one in an update, so the cache may hold several budgets."""
 _ADMIT_BELOW = 0.75
 """New replies join only while this share of the cache is in use, which leaves the running ones room to grow."""
 _CALL_COST = 40
@@ -34,7 +32,7 @@ class TreeSampler:
 
     @torch.no_grad()
     def sample(self, cursors: Sequence[Cursor], budget: int) -> None:
-        capacity = max(_CACHED_PER_BUDGET * budget, *(cursor.limit for cursor in cursors))
+        capacity = max(self._decoder.cached_per_budget * budget, *(cursor.limit for cursor in cursors))
         if self._cache is None or len(self._cache.states) < capacity:
             self.forget()
             self._cache = self._decoder.cache(-(-capacity // budget) * budget)
