@@ -72,12 +72,14 @@ def _check_sessions(env: Environment, processes: int) -> None:
 def _settled(config: RunConfig, env: Environment) -> RunConfig:
     spread(env, "train", config.levels, config.task, 1)
     levels = usable_levels(env, config.levels, config.task, "train")
+    advised = getattr(env, "quick_lengths", {}) if config.preset == "quick" else {}
     if config.levels is None and config.preset == "quick" and config.curriculum != "schedule":
-        levels = levels[:_QUICK_LEVELS]
+        levels = tuple(level for level in levels if level in advised) or levels[:_QUICK_LEVELS]
+    turns, tokens = advised[levels[-1]] if set(levels) <= set(advised) else (None, None)
     settled: dict[str, Any] = {
         "levels": levels,
-        "max_turns": config.max_turns or env.max_turns,
-        "max_new_tokens": config.max_new_tokens or env.reply_tokens + _THINKING_TOKENS * config.thinking,
+        "max_turns": config.max_turns or turns or env.max_turns,
+        "max_new_tokens": config.max_new_tokens or (tokens or env.reply_tokens) + _THINKING_TOKENS * config.thinking,
     }
     if config.warm_start_steps or config.warm_start == "adapter":
         source, origin = choose(env, config)

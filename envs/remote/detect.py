@@ -260,6 +260,9 @@ def _describe(
     if card:
         env.returns = options.returns or ("last" if card.get("returns") == "last" else "sum")
         env.ledger.notes += [note[:500] for note in as_list(card.get("caveats"))[:10] if isinstance(note, str)]
+        quick = as_dict(card.get("quick"))
+        lengths = _whole(quick.get("max_turns"), env.max_turns), _whole(quick.get("max_new_tokens"), env.reply_tokens)
+        env.quick_lengths = {level: lengths for level in env.levels if level in as_list(quick.get("levels"))}
         env.repeatable &= card.get("repeatable") is not False
         if options.invalid_reward is None and is_number(card.get("invalid_reward")):
             env.ledger.pinned_penalty = float(card["invalid_reward"])

@@ -71,6 +71,8 @@ class RemoteEnvironment(Environment):
         self.returns = options.returns or ("last" if found.running_score else "sum")
         self.tasks = tuple(catalogue.tasks) or ("default",)
         self.levels = catalogue.level_numbers()
+        self.quick_lengths: dict[int, tuple[int | None, int | None]] = {}
+        """By level, the turns and the tokens a reply that the server says are enough for the `quick` preset."""
 
     @property
     def invalid_reward(self) -> float:  # type: ignore[override]

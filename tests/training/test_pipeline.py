@@ -1,4 +1,4 @@
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from statistics import fmean
 
@@ -13,8 +13,9 @@ from tests.envs.remote.servers import running
 from tests.envs.remote.test_openenv import Seeded, stock
 from tests.envs.serve.serving import served
 from tests.training.running import prepared, rows, sides, train, weights
-from training import pipeline, rollout
+from training import pipeline, preflight, rollout
 from training.policy.engine import Engine
+from training.presets import make_config
 from training.runs import Run, RunWriter, Stopped
 
 
@@ -51,6 +52,13 @@ def test_every_built_in_trains(tiny_model, tmp_path, name, how):
     assert run.adapter and run.environment["check"]["warnings"] == []
     borrowed = "borrow" if name == "sysadmin" else "explore"
     assert run.warm_start()[0].source == ("expert" if how == "in process" else borrowed)
+
+
+def test_quick_takes_a_served_environments_own_lengths_on_the_levels_they_suit():
+    with served(registry.load("sysadmin")) as url, closing(registry.load(url)) as env:
+        for given, expected in [({}, (2, 32)), ({"levels": [1, 3]}, (8, 64)), ({"preset": "gpu"}, (8, 64))]:
+            config = preflight._settled(make_config({"env": url, **given}), env)
+            assert (config.max_turns, config.max_new_tokens) == expected
 
 
 def assert_true_rewards(episodes):
