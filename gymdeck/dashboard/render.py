@@ -6,7 +6,7 @@ import math
 import re
 import zlib
 from pathlib import Path
-from typing import Any, TypeGuard, Literal
+from typing import Any, Literal, TypeGuard
 
 import gradio as gr
 import jinja2
@@ -49,7 +49,7 @@ def known(value: Any) -> TypeGuard[float]:
 def number(value: Any, signed: bool = False) -> str:
     if not known(value):
         return "\N{EN DASH}"
-    return f"{value:{'+' if signed else ''},.{0 if abs(value) >= 1000 else 2}f}".replace("-", "\N{MINUS SIGN}")
+    return f"{value:{'+' if signed else ''}z,.{0 if abs(value) >= 1000 else 2}f}".replace("-", "\N{MINUS SIGN}")
 
 
 def percent(value: Any, signed: bool = False) -> str:

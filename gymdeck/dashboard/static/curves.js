@@ -101,6 +101,11 @@
         const all = Math.max(board.view.warm_steps, steps.at(-1) ?? 1);
         const points = column(first.warm, spec.warm, (step) => board.warmWidth() * (step / all - 1));
         add("warm start, on validation", "warm", points, { dots: true });
+        const scores = ["base", "warm"].map((kind) => board.view.marks[spec.key]?.find((mark) => mark.kind === kind));
+        if (!points.length && steps.length && scores.every(Boolean)) {
+          const ends = scores.map((mark, index) => [board.warmWidth() * (index - 1), mark.value]);
+          add("warm start, before and after", "warm", ends, { dots: true });
+        }
       }
       return found;
     }
