@@ -17,6 +17,7 @@ import pytest
 from envs.attempt import play_script
 from envs.core import SPLITS, End
 from envs.registry import BUILT_IN, load
+from training.config import RunConfig
 
 PROBLEMS = 500
 ROOT = Path(__file__).parents[2]
@@ -140,7 +141,7 @@ def test_there_are_examples_a_summary_and_a_docs_page(played):
 
 def test_quick_settings_name_real_levels_and_options(played):
     env, settings = played.env, played.env.quick_settings
-    assert settings.keys() <= {"levels", "env_options", "max_turns", "max_new_tokens"}
+    assert settings.keys() <= RunConfig.model_fields.keys() - {"env", "model", "preset"}
     assert set(settings.get("levels", ())) <= set(env.levels)
     load(env.name, settings.get("env_options")).close()
 

@@ -5,10 +5,16 @@ torch gives them to MKL, which on an AMD processor runs at a third of oneDNN's r
 
 from __future__ import annotations
 
+import os
 import platform
 
 import torch
 from torch import Tensor
+
+# oneDNN compiles a kernel for each number of rows, and it and torch each keep 1,024 of them, which come to 650 MB.
+# Both read their limit at the first product.
+for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_limit, "128")
 
 _HAS_ONEDNN = (
     platform.machine().lower() in ("x86_64", "amd64")
