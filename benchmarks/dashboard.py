@@ -153,7 +153,7 @@ def ticks(root: Path, small: bool) -> list[bool]:
         seconds, memory = [], []
         used = sum(process.cpu_times()[:2])
         for tick in range(repeats):
-            # A step comes about every third tick, which is the default run's pace. The rest see a heartbeat.
+            # A step comes every third tick. The rest see a heartbeat.
             write_step(big, big.status.step + 1) if tick % 3 == 0 else big.set_status()
             seconds.append(timed(viewer.tick))
             memory.append(process.memory_info().rss / 1e6)

@@ -30,6 +30,13 @@ class _Click(gr.EventData):
         self.pick = str(data["pick"]) if isinstance(data, dict) and "pick" in data else None
 
 
+class _Unchanged(dict[str, str]):
+    """`gr.skip()` to the page, and plain data to Gradio's server, which builds a component anew for every skip."""
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        return default
+
+
 class Event:
     """What a handler is given: who asks, and the value of each input, as `event[component]`."""
 
@@ -68,9 +75,13 @@ class Events:
         inputs: Sequence[Any] = (),
         outputs: Sequence[Any] = (),
         errors: gr.HTML | None = None,
+        frequent: bool = False,
         **options: Any,
     ) -> Any:
-        """Runs `handler` on each trigger. A failure with a known cause is shown in the panel `errors`."""
+        """Runs `handler` on each trigger. A failure with a known cause is shown in the panel `errors`.
+
+        A `frequent` handler pays nothing for the outputs that it leaves alone, and its values are sent as they are.
+        """
         outputs = list(dict.fromkeys([*outputs, *([errors] if errors else [])]))
 
         def event_of(request: gr.Request, data: _Click, values: Sequence[Any]) -> Event:
@@ -84,7 +95,8 @@ class Events:
         def once(request: gr.Request, data: _Click, *values: Any) -> Any:
             event = event_of(request, data, values)
             try:
-                return handler(event) or gr.skip()
+                unchanged = dict.fromkeys(outputs, _Unchanged(gr.skip())) if frequent else {}
+                return unchanged | dict(handler(event) or {}) or gr.skip()
             except GymdeckError as error:
                 return shown(error)
 
@@ -101,7 +113,7 @@ class Events:
         run.__name__ = re.sub(r"(Tab|View)?\.", "_", handler.__qualname__).strip("_").lower()
         # Gradio's default is one call at a time for all viewers together.
         options = {"concurrency_limit": None, "show_progress": "hidden", "api_visibility": "private", **options}
-        return gr.on(list(triggers), run, list(inputs), outputs, **options)
+        return gr.on(list(triggers), run, list(inputs), outputs, postprocess=not frequent, **options)
 
 
 def refuse(error: GymdeckError) -> gr.Error:

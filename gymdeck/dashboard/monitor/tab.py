@@ -91,6 +91,7 @@ class MonitorTab:
             js=f"(run, others, seen) => [run, others, seen, {curves.HELD}]",
             trigger_mode="always_last",
             queue=False,
+            frequent=True,
         )
         events.on([self._stop.click], self.stop, Who.OWNER, inputs=[self.chosen], errors=self.message)
         events.on(
