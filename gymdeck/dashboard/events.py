@@ -7,7 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import gradio as gr
 
@@ -96,7 +96,7 @@ class Events:
             event = event_of(request, data, values)
             try:
                 unchanged = dict.fromkeys(outputs, _Unchanged(gr.skip())) if frequent else {}
-                return unchanged | dict(handler(event) or {}) or gr.skip()
+                return unchanged | cast(Updates, handler(event) or {}) or gr.skip()
             except GymdeckError as error:
                 return shown(error)
 
