@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from training.policy.products import return_freed_memory
 from training.policy.projections import FrozenProjection, MergedProjection, Projection, mergeable
 from training.policy.tree import Run, TokenTree, attention_blocks
 
@@ -60,6 +62,7 @@ class Decoder:
             raise Unsupported("it is not built like Llama") from None
         self._head = model.get_output_embeddings()
         self.logits = FrozenProjection(self._head) if merge and mergeable(self._head) else Projection(self._head)
+        return_freed_memory()
         self._checkpointing = checkpointing
         self._stale = True
         # The cache is dropped before an update, so it may take as much memory as the update's activations will.
@@ -124,7 +127,7 @@ class _Layer:
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.share = self.heads // self.kv_heads
         self.head_dim, self._scale = attention.head_dim, attention.scaling
-        self._norms = layer.input_layernorm, layer.post_attention_layernorm
+        self._norms = partial(_norm, layer.input_layernorm), partial(_norm, layer.post_attention_layernorm)
         self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
         self._qkv = projection(attention.q_proj, attention.k_proj, attention.v_proj)
         self._out = projection(attention.o_proj)
@@ -137,7 +140,7 @@ class _Layer:
             projection.refresh()
 
     def __call__(self, x: Tensor, layout: _Layout, cache: Tensor | None) -> Tensor:
-        qkv = self._qkv(_norm(self._norms[0], x)).view(len(x), -1, self.head_dim)
+        qkv = self._qkv(x, self._norms[0]).view(len(x), -1, self.head_dim)
         qk, values = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
         if self._head_norms:
             parts = zip(self._head_norms, qk.split([self.heads, self.kv_heads], 1), strict=True)
@@ -150,8 +153,11 @@ class _Layer:
         blocks = zip(queries.split([count for count, _, _ in layout.blocks]), layout.blocks, strict=True)
         attended = [self._attend(part, memory.index_select(0, nodes), mask) for part, (_, nodes, mask) in blocks]
         x = x + self._out(torch.cat(attended) if len(attended) > 1 else attended[0])
-        gate, up = self._gate_up(_norm(self._norms[1], x)).chunk(2, -1)
-        return x + self._down(self._activation(gate) * up)
+        return x + self._down(self._gate_up(x, self._norms[1]), self._gated)
+
+    def _gated(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return self._activation(gate) * up
 
     def _attend(self, queries: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
         # Heads that share a key head are stacked as more queries, so that keys are not copied for each.

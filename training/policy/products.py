@@ -5,6 +5,7 @@ torch gives them to MKL, which on an AMD processor runs at a third of oneDNN's r
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 
@@ -27,6 +28,12 @@ def lay_out_by_input(weight: Tensor) -> None:
     """Store a frozen weight column by column, values unchanged. A few rows are multiplied by that much faster."""
     if not weight.requires_grad:
         weight.data = weight.data.T.contiguous().T
+
+
+def return_freed_memory() -> None:
+    """Weights are loaded by other threads, and glibc neither lends what they held to this one nor gives it back."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

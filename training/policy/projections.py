@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,14 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
 from training.policy.products import lay_out_by_input, linear
+
+Prelude = Callable[[Tensor], Tensor]
+"""Cheap work that comes before a product, such as a norm. A merged projection repeats it in the backward pass, which
+nearly halves the activations that an update holds."""
+
+
+def _nothing(x: Tensor) -> Tensor:
+    return x
 
 
 def mergeable(module: nn.Module) -> bool:
@@ -29,7 +38,8 @@ class Projection:
     def refresh(self) -> None:
         """Catch up with changed weights."""
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, prelude: Prelude = _nothing) -> Tensor:
+        x = prelude(x)
         outputs = [module(x) for module in self._modules]
         return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
@@ -68,12 +78,12 @@ class MergedProjection(Projection):
             weight is not None and weight.requires_grad for at in self._modules for weight in (at.weight, at.bias)
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, prelude: Prelude = _nothing) -> Tensor:
         if not torch.is_grad_enabled():
-            return linear(x, self._weight, self._bias)
+            return linear(prelude(x), self._weight, self._bias)
         if self._trains_base:
-            return super().__call__(x)
-        return _AdapterGradient.apply(x, self._weight, self._bias, self._adapters, *self._factors)
+            return super().__call__(x, prelude)
+        return _AdapterGradient.apply(x, prelude, self._weight, self._bias, self._adapters, *self._factors)
 
 
 class FrozenProjection(Projection):
@@ -83,11 +93,11 @@ class FrozenProjection(Projection):
         super().__init__(module)
         lay_out_by_input(module.weight)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, prelude: Prelude = _nothing) -> Tensor:
         (module,) = self._modules
         if module.weight.requires_grad:
-            return super().__call__(x)
-        return _AdapterGradient.apply(x, module.weight, module.bias, [])
+            return super().__call__(x, prelude)
+        return _AdapterGradient.apply(x, prelude, module.weight, module.bias, [])
 
 
 class _AdapterGradient(torch.autograd.Function):
@@ -95,18 +105,29 @@ class _AdapterGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, adapters: list[tuple[slice, float]], *factors: Tensor
+        ctx: Any,
+        x: Tensor,
+        prelude: Prelude,
+        weight: Tensor,
+        bias: Tensor | None,
+        adapters: list[tuple[slice, float]],
+        *factors: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, *factors)
-        ctx.adapters = adapters
-        return linear(x, weight, bias)
+        ctx.prelude, ctx.adapters = prelude, adapters
+        return linear(prelude(x), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, *factors = ctx.saved_tensors
+        saved, weight, *factors = ctx.saved_tensors
         (grad,) = grad_outputs
+        leaf = saved.detach().requires_grad_(ctx.needs_input_grad[0])
+        with torch.enable_grad():
+            x = ctx.prelude(leaf)
         grads = []
         for (rows, scale), down, up in zip(ctx.adapters, factors[::2], factors[1::2], strict=True):
             part = grad[:, rows]
             grads += [(part @ up).mul_(scale).T @ x, part.T @ (x @ down.T).mul_(scale)]
-        return linear(grad, weight.T) if ctx.needs_input_grad[0] else None, None, None, None, *grads
+        if x.requires_grad:
+            x.backward(linear(grad, weight.T))
+        return leaf.grad, None, None, None, None, *grads
