@@ -113,6 +113,8 @@ class Events:
         run.__name__ = re.sub(r"(Tab|View)?\.", "_", handler.__qualname__).strip("_").lower()
         # Gradio's default is one call at a time for all viewers together.
         options = {"concurrency_limit": None, "show_progress": "hidden", "api_visibility": "private", **options}
+        # Even a hidden progress timer runs on every frame, and for ever if its component is redrawn meanwhile.
+        options["show_progress_on"] = []
         return gr.on(list(triggers), run, list(inputs), outputs, postprocess=not frequent, **options)
 
 

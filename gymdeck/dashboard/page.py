@@ -77,6 +77,8 @@ def build(deck: Deck) -> gr.Blocks:
         _Page(deck, blocks)
     # Gradio keeps a copy of the page for each session, up to 10,000 of them. No handler here depends on one.
     blocks.state_session_capacity = 128
+    # Its idle queue wakes a thousand times a second, and each time it may hold up a worker's threads.
+    blocks._queue.sleep_when_free, blocks._queue.progress_update_sleep_when_free = 0.025, 1.0
     return blocks
 
 
@@ -113,6 +115,7 @@ class _Page:
         top = [self._header, self._use_hub]
         events.on([blocks.load], self.greet, Who.ANYONE, outputs=[*top, self._tabs, *self._controls])
         events.on([self._use_hub.click], self.keep_on_hub, Who.OWNER, outputs=top, errors=self._message)
+        blocks.load(None, js=(STATIC / "rest.js").read_text())
         setup.next.click(None, outputs=self._tabs, js="() => ({ __type__: 'update', selected: 'training' })")
         events.on(
             [training.start.click],
