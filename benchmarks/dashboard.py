@@ -29,6 +29,7 @@ from typing import Any
 import psutil
 import requests
 
+from benchmarks.targets import judge
 from envs import registry
 from envs.attempt import play_script
 from gymdeck.dashboard.monitor.tab import TICK_SECONDS
@@ -137,11 +138,6 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def judge(what: str, value: float, unit: str, target: float) -> bool:
-    print(f"{what}: {value:.2f} {unit} (target: under {target:g}){'' if value < target else '  MISSED'}", flush=True)
-    return value < target
-
-
 def ticks(root: Path, small: bool) -> list[bool]:
     count, steps, repeats = (200, 500, 100) if small else (200, 5000, 2000)
     big = write_runs(root, count, steps)
@@ -161,11 +157,11 @@ def ticks(root: Path, small: bool) -> list[bool]:
         assert viewer.steps == big.status.step
     print(f"The dashboard's CPU time, a tick: {1000 * used / repeats:.1f} ms. Its memory: {memory[-1]:.0f} MB.")
     return [
-        judge("Opening the big run, with nothing read yet", opening, "s", 2),
-        judge("Then opening its episodes", episodes, "s", 2),
-        judge("A tick, median", 1000 * statistics.median(seconds), "ms", 50),
-        judge("A tick, 95th percentile", 1000 * statistics.quantiles(seconds, n=20)[-1], "ms", 50),
-        judge("Memory gained after the first tenth of the ticks", memory[-1] - memory[repeats // 10], "MB", 10),
+        judge("Seconds to open the big run, with nothing read yet", opening, most=2),
+        judge("Then to open its episodes", episodes, most=2),
+        judge("Milliseconds a tick, median", 1000 * statistics.median(seconds), most=50),
+        judge("Milliseconds a tick, 95th percentile", 1000 * statistics.quantiles(seconds, n=20)[-1], most=50),
+        judge("MB gained after the first tenth of the ticks", memory[-1] - memory[repeats // 10], most=10),
     ]
 
 
@@ -198,7 +194,7 @@ def viewers(root: Path, small: bool) -> list[bool]:
         status = run.status
     print(f"{count} viewers for {seconds} s: {len(taken):,} ticks, median {1000 * statistics.median(taken):.0f} ms,")
     print(f"slowest {max(taken):.1f} s. The run went from step {first} to {status.step}, and was {status.state}.")
-    return [judge("Errors", len(errors), str(errors[:1] or ""), 1), status.state == "running"]
+    return [judge(f"Errors{errors[:1] or ''}", len(errors), most=0), status.state == "running"]
 
 
 def training(root: Path, small: bool) -> list[bool]:
@@ -227,7 +223,7 @@ def training(root: Path, small: bool) -> list[bool]:
         took = sum(row.seconds for row in run.steps(1))
         print(f"{'With' if watched else 'Without'} a Monitor: {took:.1f} s", flush=True)
         seconds[watched] += took
-    return [judge("Slowdown, with the browser on the same cores", 100 * (seconds[True] / seconds[False] - 1), "%", 10)]
+    return [judge("Slowdown, with the browser on the same cores", seconds[True] / seconds[False] - 1, most=0.1)]
 
 
 def main() -> int:

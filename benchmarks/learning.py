@@ -24,6 +24,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks.targets import judge
 from envs import registry
 from envs.core import Episode, key_of
 from training import rollout, runs
@@ -40,13 +41,6 @@ _MINUTES = 10
 Records = Sequence[dict[str, Any]]
 
 
-def judge(what: str, value: float, least: float | None = None, most: float | None = None) -> bool:
-    met = (least is None or value >= least) and (most is None or value <= most)
-    target = f"at least {least:.3g}" if most is None else f"at most {most:.3g}"
-    print(f"{what}: {value:.3f} (target: {target}){'' if met else '  MISSED'}", flush=True)
-    return met
-
-
 @dataclass(frozen=True)
 class Trial:
     run: Run
@@ -59,17 +53,13 @@ class Trial:
         if run.status.state != "finished":
             sys.exit(f"{path} is {run.status.state}. {run.status.error or ''} Delete it to start again.")
         trial = cls(run)
-        warm, grpo = trial.training_seconds
+        warm, grpo = trial.run.training_seconds()
         print(f"{path.name}: {trial.minutes:.1f} min in all. Warm start {warm:.0f} s, GRPO {grpo:.0f} s.", flush=True)
         return trial
 
     @property
     def minutes(self) -> float:
         return (self.run.stored_status.heartbeat - self.run.created) / 60
-
-    @property
-    def training_seconds(self) -> tuple[float, float]:
-        return sum(row.seconds for row in self.run.warm_start()), sum(row.seconds for row in self.run.steps())
 
     def in_time(self) -> bool:
         return judge("Minutes, evaluation included", self.minutes, most=_MINUTES)
@@ -110,7 +100,7 @@ def sysadmin(out: Path, model: ModelProcess) -> list[bool]:
         for (name, records), more in zip(pooled.items(), scores, strict=True):
             records += more
             print(f"  {name}: {fix_rate(more):.3f}")
-        warm, grpo = trial.training_seconds
+        warm, grpo = trial.run.training_seconds()
         met += [trial.in_time(), judge("The warm start's share of training", warm / (warm + grpo), 0.25)]
         met.append(judge("Fixed", fix_rate(scores[1]), 0.70))
     print("\nPooled:", " | ".join(pooled))
@@ -131,7 +121,7 @@ def sysadmin(out: Path, model: ModelProcess) -> list[bool]:
 
 def imitation(out: Path, model: ModelProcess) -> list[bool]:
     rival = Trial.of(out / "sysadmin-0", env="sysadmin")
-    warm, grpo = rival.training_seconds
+    warm, grpo = rival.run.training_seconds()
     steps = round(rival.run.config.warm_start_steps * (warm + grpo) / warm)
     trial = Trial.of(out / "imitation", env="sysadmin", warm_start_steps=steps, steps=0, eval_episodes=0)
     print(f"{steps} supervised steps and no GRPO: {fix_rate(trial.score(model, 'adapter')):.3f} fixed")

@@ -22,6 +22,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks.targets import judge
 from training import hardware
 
 Result = dict[str, Any]
@@ -73,13 +74,6 @@ def show(name: str, result: Result) -> None:
         f"{rate / result['matmul_rate']:.0%} of the machine's {result['matmul_rate'] / 1e9:.0f} GFLOP/s",
         flush=True,
     )
-
-
-def judge(what: str, value: float, least: float = 0.0, most: float | None = None) -> bool:
-    met = value >= least and (most is None or value <= most)
-    target = f"at least {least:g}" if most is None else f"at most {most:g}"
-    print(f"{what}: {value:.2f} (target: {target}){'' if met else '  MISSED'}", flush=True)
-    return met
 
 
 def against_stock(race: Race, case: str) -> list[bool]:

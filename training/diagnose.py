@@ -89,7 +89,8 @@ def _flat_rewards(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | Non
         "flat_rewards",
         "The episodes of each group all earn the same reward, so GRPO has nothing to compare.",
         f"Every group was flat in the last {steps} steps.",
-        "Raise temperature or group_size, and run `gymdeck check` to see that the reward depends on the action.",
+        "If that is the best reward there is, take fewer steps. If not, raise temperature or group_size, and run "
+        "`gymdeck check` to see that the reward depends on the action.",
     )
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import transformers
 
 from envs.errors import GymdeckError
-from training import hardware, preflight, publish, report, trainer
+from training import footprint, preflight, publish, report, trainer
 from training.evaluate import exam
 from training.job import Job
 from training.policy import loading
@@ -56,7 +56,7 @@ def _log_to_output(verbose: bool) -> None:
 def _load(writer: RunWriter) -> Engine:
     writer.begin("load")
     config = writer.config
-    fit = hardware.fit(config)
+    fit = footprint.fit(config)
     if not fit.fits:
         writer.notice("memory", fit.advice)
     policy = loading.load(

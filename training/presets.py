@@ -11,7 +11,7 @@ from typing import Any
 
 from envs import registry
 from envs.errors import BadInput
-from training import hardware
+from training import footprint, hardware
 from training.config import RunConfig, setting_name, validate, warm_start_seconds
 
 PRESETS: Mapping[str, Mapping[str, Any]] = {
@@ -151,7 +151,7 @@ def estimate_phases(config: RunConfig) -> dict[str, float]:
     """Rough seconds for each phase that takes any, before anything has been timed. Contacts nothing."""
     accelerator = hardware.accelerator()
     timed_parameters, start_up, example, played, trained = _COSTS[accelerator]
-    scale = (hardware.parameters(config.model) or timed_parameters) / timed_parameters
+    scale = (footprint.parameters(config.model) or timed_parameters) / timed_parameters
     if accelerator == "cpu":
         scale = max(scale, 0.1) * (2 / min(hardware.cores(), 16)) ** 0.7
     else:

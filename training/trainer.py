@@ -115,8 +115,7 @@ class _Steps(TrainerCallback):
         self._remember()
         self._writer.rewind("grpo", state.global_step)
         self._writer.begin("grpo", self._config.steps, state.global_step)
-        run = self._writer.run
-        self._spent = sum(row.seconds for row in run.warm_start()) + sum(row.seconds for row in run.steps())
+        self._spent = sum(self._writer.run.training_seconds())
 
     def on_step_begin(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
         self._started = self._played = time.perf_counter()

@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--task", help="One task only. Default: all")
     parser.add_argument("--level", type=int, metavar="N", help="One level only")
     parser.add_argument("--split", type=str.lower, default="test", help="train, validation or test. Default: test")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="Keys the problems and the sampling")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="Keys the sampling. The problems stay")
     parser.add_argument("--greedy", action="store_true", help="Always take a model's likeliest token")
     parser.add_argument("--json", action="store_true", help="Print JSON")
     add_env_flags(parser)

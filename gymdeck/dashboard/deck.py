@@ -19,7 +19,7 @@ from gymdeck.dashboard.access import Access
 from gymdeck.dashboard.datasets import Datasets
 from gymdeck.dashboard.demo.games import Games
 from gymdeck.dashboard.sight import kind_of, short_name
-from training import hardware, presets, runs
+from training import footprint, hardware, presets, runs
 from training.config import RunConfig
 from training.model_process import ModelProcess
 from training.runs import Run, Runs
@@ -141,9 +141,9 @@ class Deck:
         live, loaded = self.runs.live(), self.models.loaded
         if live is None or (loaded and loaded.model == config.model):
             return
-        fit = hardware.fit(config)
+        fit = footprint.fit(config)
         width = 2 if hardware.accelerator() == "cuda" else 4
-        needed = _LIBRARIES_BYTES + _HEADROOM * width * (hardware.parameters(config.model) or 0)
+        needed = _LIBRARIES_BYTES + _HEADROOM * width * (footprint.parameters(config.model) or 0)
         if not live.status.step and fit.needed:  # Training has yet to take what it needs.
             needed += fit.needed
         if needed > fit.available:
@@ -153,5 +153,5 @@ class Deck:
         if self.runs.live():  # The start will be refused, and must disturb nothing.
             return
         self.games.leave_server(config.env)
-        if self.models.loaded and hardware.fit(config).tight:
+        if self.models.loaded and footprint.fit(config).tight:
             self.models.close()

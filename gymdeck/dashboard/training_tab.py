@@ -16,7 +16,7 @@ from gymdeck.dashboard.events import Event, Events, Updates, Who
 from gymdeck.dashboard.render import duration, heading, note, panel, render
 from gymdeck.dashboard.setup_tab import SetupTab
 from gymdeck.dashboard.sight import short_name
-from training import hardware, presets
+from training import footprint, presets
 from training.config import Precision, RunConfig
 from training.runs import space
 from training.user_files import read_config_file
@@ -101,7 +101,7 @@ class TrainingTab:
                 self._box("max_turns", "Turns an episode")
                 self._box("max_new_tokens", "Tokens a reply")
             self._switch("thinking", "Thinking mode, for models that have one")
-        with gr.Accordion("Adapter and memory", open=False, elem_classes="fold"):
+        with gr.Accordion("Adapter, memory and devices", open=False, elem_classes="fold"):
             with gr.Row():
                 self._box("lora_rank", "LoRA rank")
                 self._box("lora_alpha", "LoRA alpha")
@@ -109,6 +109,7 @@ class TrainingTab:
             with gr.Row():
                 self._choice("precision", "Precision", [(kind, kind) for kind in get_args(Precision) if kind != "auto"])
                 self._choice("activation_checkpointing", "Activation checkpointing", [("on", "True"), ("off", "False")])
+                self._box("processes", "Processes")
             self._switch("full_finetune", "Train every weight, with no adapter")
             self._switch("load_in_4bit", "Keep the base weights in 4 bits")
         with gr.Accordion("Evaluating, saving and publishing", open=False, elem_classes="fold"):
@@ -197,7 +198,7 @@ class TrainingTab:
             }
         config = self._deck.config(self.settings(event))
         implied = presets.make_config({name: getattr(config, name) for name in ("env", "model", "preset", "task")})
-        seconds, fit = presets.estimate_seconds(config), hardware.fit(config)
+        seconds, fit = presets.estimate_seconds(config), footprint.fit(config)
         warnings = [fit.advice, seconds > _SHORTEST_SLEEP_SECONDS and space.sleep_warning(seconds)]
         plan = render(
             "training",

@@ -182,3 +182,18 @@ def test_text_stays_text_for_a_visitor_and_for_the_owner_who_signs_in_on_a_phone
         page.get_by_label("Let visitors read").check()
         until(lambda: HOSTILE[:8] in site.call("log"))
         assert page.locator("img[src*=':9/'], .katex").count() == 0 and page.evaluate("window.owned") is None
+
+
+def test_an_open_page_comes_to_rest(browser, root):
+    samples.played(root, "live", "running", steps=3, problems=2)
+    frames_asked_for = """async () => {
+        const first = requestAnimationFrame(() => {});
+        await new Promise((resolve) => setTimeout(resolve, 2500));
+        return requestAnimationFrame(() => {}) - first - 1;
+    }"""
+    with serving(root) as site, visiting(browser, site.url) as page:
+        points(page, at_least=3)
+        counts = []
+        while len(counts) < 20 and 0 not in counts:
+            counts.append(page.evaluate(frames_asked_for))
+        assert counts[-1] == 0

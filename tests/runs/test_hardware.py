@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from training import hardware
+from training import footprint, hardware
 from training.config import RunConfig
-from training.hardware import GB
+from training.footprint import GB
 
 SEVEN_B = {
     "hidden_size": 3584,
@@ -54,8 +54,8 @@ def test_a_containers_memory_limit_counts_and_its_file_cache_does_not(cgroup):
 
 
 def test_size_comes_from_the_models_config_or_else_its_name(seven_b):
-    assert hardware.parameters(seven_b) == pytest.approx(7.6e9, rel=0.01)
-    assert [hardware.parameters(f"nobody/{name}") for name in ("Coder2.5-1.5B-it", "lm-360M", "lm")] == [
+    assert footprint.parameters(seven_b) == pytest.approx(7.6e9, rel=0.01)
+    assert [footprint.parameters(f"nobody/{name}") for name in ("Coder2.5-1.5B-it", "lm-360M", "lm")] == [
         1.5e9,
         360e6,
         None,
@@ -65,18 +65,18 @@ def test_size_comes_from_the_models_config_or_else_its_name(seven_b):
 def test_advice_names_settings_that_really_fit(seven_b, monkeypatch):
     monkeypatch.setattr(hardware, "accelerator", lambda: "cuda")
     config = RunConfig(model=seven_b, token_budget=4096)
-    roomy, small = hardware.fit(config, 140 * GB), hardware.fit(config, 15 * GB)
+    roomy, small = footprint.fit(config, 140 * GB), footprint.fit(config, 15 * GB)
     assert (roomy.fits, roomy.tight, roomy.advice) == (True, False, "")
     assert not small.fits and "15.0 GB is free" in small.advice and "load_in_4bit on" in small.advice
-    mended = hardware.fit(RunConfig(model=seven_b, token_budget=512, load_in_4bit=True), 15 * GB)
+    mended = footprint.fit(RunConfig(model=seven_b, token_budget=512, load_in_4bit=True), 15 * GB)
     assert mended.fits
-    assert hardware.fit(config, 30 * GB).tight and hardware.fit(config, 30 * GB).fits
-    assert "smaller model" in hardware.fit(config, 2 * GB).advice
+    assert footprint.fit(config, 30 * GB).tight and footprint.fit(config, 30 * GB).fits
+    assert "smaller model" in footprint.fit(config, 2 * GB).advice
 
 
 def test_a_model_of_unknown_size_is_taken_to_fit(tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    found = hardware.fit(RunConfig(model=str(tmp_path)))
+    found = footprint.fit(RunConfig(model=str(tmp_path)))
     assert (found.needed, found.fits) == (None, True)
 
 
@@ -90,4 +90,4 @@ def test_gpus_are_those_that_torch_would_see(tmp_path, monkeypatch, visible, nam
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [gpu.name for gpu in hardware._ask_for_gpus()] == names
+    assert [gpu.name for gpu in hardware.gpus_now()] == names

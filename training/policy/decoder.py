@@ -16,12 +16,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from training import footprint
 from training.policy.products import return_freed_memory
 from training.policy.projections import FrozenProjection, MergedProjection, Projection, mergeable
 from training.policy.tree import Run, TokenTree, attention_blocks
-
-_MERGE_UP_TO = 1_000_000_000
-"""Parameters. Beyond this a second copy of the weights costs more memory than its speed is worth."""
 
 
 class Unsupported(Exception):
@@ -56,7 +54,7 @@ class Decoder:
             self._body = model.get_decoder()
             if self._body.rotary_emb.rope_type not in ("default", "linear", "llama3", "yarn"):
                 raise Unsupported("its position encoding changes with the length of the context")
-            merge = merge and sum(weight.numel() for weight in model.parameters()) <= _MERGE_UP_TO
+            merge = merge and sum(weight.numel() for weight in model.parameters()) <= footprint.MERGE_UP_TO
             self._layers = [_Layer(layer, config, merge) for layer in self._body.layers]
         except AttributeError:
             raise Unsupported("it is not built like Llama") from None
@@ -65,10 +63,8 @@ class Decoder:
         return_freed_memory()
         self._checkpointing = checkpointing
         self._stale = True
-        # The cache is dropped before an update, so it may take as much memory as the update's activations will.
-        held = 4 * config.hidden_size + 3 * config.intermediate_size
-        cached = 2 * self._layers[0].kv_heads * self._layers[0].head_dim
-        self.cached_per_budget: int = 4 if checkpointing else min(max(4, held // cached), 24)
+        widths = config.hidden_size, config.intermediate_size, self._layers[0].kv_heads * self._layers[0].head_dim
+        self.cached_per_budget = footprint.cached_per_budget(*widths, checkpointing)
         self.device: torch.device = self._head.weight.device
 
     def weights_changed(self) -> None:

@@ -11,8 +11,7 @@ from typing import Any
 
 import yaml
 
-from training import report
-from training.publish import client
+from training import hub_client, report
 from training.publish.snippet import snippet, template_in
 from training.publish.weights import Weights
 from training.report import markdown, privacy
@@ -26,7 +25,7 @@ _NOT_FOR_READERS = ("push_to", "push_public", "pause_space", "report_to", "wandb
 def _licence(base: str) -> dict[str, str]:
     """The licence fields of the base model's own card, or none where that cannot be read."""
     try:
-        text = Path(base, "README.md").read_text("utf-8") if os.path.isabs(base) else client.card_of(base)
+        text = Path(base, "README.md").read_text("utf-8") if os.path.isabs(base) else hub_client.card_of(base)
         header = yaml.safe_load(text.split("---")[1])
     except (OSError, ValueError, IndexError, RecursionError, yaml.YAMLError):
         return {}
@@ -40,7 +39,7 @@ def _licence(base: str) -> dict[str, str]:
 
 def _introduction(weights: Weights, adapter: bool, licence: Mapping[str, str], results: Mapping[str, Any]) -> str:
     base = plain(privacy.without_folder(weights.base))
-    if re.fullmatch(client.REPO, weights.base):
+    if re.fullmatch(hub_client.REPO, weights.base):
         base = f"[{base}](https://huggingface.co/{weights.base})"
     terms = licence.get("license_name") or licence.get("license")
     sentences = [
@@ -75,7 +74,7 @@ def write_card(run: Run, weights: Weights, folder: Path, where: str, base: str |
     results = report.write_to(run, folder / "metrics", charts=True, notices=False)
     licence = _licence(weights.base)
     header: dict[str, Any] = {"library_name": "peft" if base else "transformers", "pipeline_tag": "text-generation"}
-    if re.fullmatch(client.REPO, weights.base):
+    if re.fullmatch(hub_client.REPO, weights.base):
         header |= {"base_model": weights.base, "base_model_relation": "adapter" if base else "finetune"}
     header |= licence | {"tags": ["gymdeck", "grpo", "trl", "reinforcement-learning", "agent"]}
     charts = [name for name in _CHARTS if (folder / "metrics" / "plots" / f"{name}.png").exists()]

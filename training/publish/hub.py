@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from envs.errors import BadInput, GymdeckError
-from training.publish import client
+from training import hub_client
 from training.publish.card import write_card
 from training.publish.weights import ADAPTER_CONFIG, Weights, weights_of
 from training.report.privacy import without_folder
@@ -32,8 +32,8 @@ def _whoami(api: HfApi) -> dict[str, Any]:
     from huggingface_hub import get_token
 
     if not get_token():
-        raise BadInput(f"Pushing needs a Hugging Face token, and none was found. {client.GET_TOKEN}")
-    return client.get(api, "api/whoami-v2").json()
+        raise BadInput(f"Pushing needs a Hugging Face token, and none was found. {hub_client.GET_TOKEN}")
+    return hub_client.get(api, "api/whoami-v2").json()
 
 
 def _may_create(who: Mapping[str, Any], owner: str) -> bool:
@@ -51,7 +51,7 @@ def _may_create(who: Mapping[str, Any], owner: str) -> bool:
 def hub_account() -> Account | None:
     """Who HF_TOKEN or the saved login belongs to. None without a token that the Hub accepts, or without the Hub."""
     try:
-        with client.hub("look up the token") as api:
+        with hub_client.connect("look up the token") as api:
             who = _whoami(api)
             return Account(who["name"], _may_create(who, who["name"]))
     except GymdeckError:
@@ -86,7 +86,7 @@ def _admit(api: HfApi, repo: str, private: bool | None) -> tuple[str, list[str]]
             return repo, []
         raise BadInput(
             f"This token, of the account {who['name']}, cannot create repositories under {owner}. "
-            f"Check the name. {client.GET_TOKEN}"
+            f"Check the name. {hub_client.GET_TOKEN}"
         ) from None
     api.auth_check(repo, write=True)
     if private is not None and bool(found.private) != private:
@@ -101,7 +101,7 @@ def _admit(api: HfApi, repo: str, private: bool | None) -> tuple[str, list[str]]
 def check_access(repo: str, private: bool | None = None) -> None:
     """BadInput unless a push to `repo` would be allowed. Creates nothing."""
     repo = _named(repo)
-    with client.hub(f"push to {repo}") as api:
+    with hub_client.connect(f"push to {repo}") as api:
         _admit(api, repo, private)
 
 
@@ -124,7 +124,7 @@ def push(run_path: str | Path, repo: str, private: bool = True) -> str:
     if run.damage:
         raise BadInput(run.damage)
     weights = weights_of(run)
-    with client.hub(f"push to {repo}") as api:
+    with hub_client.connect(f"push to {repo}") as api:
         repo, held = _admit(api, repo, private)
     if ("config.json" if weights.is_adapter else ADAPTER_CONFIG) in held:
         kind = "a whole model" if weights.is_adapter else "an adapter"
@@ -132,7 +132,7 @@ def push(run_path: str | Path, repo: str, private: bool = True) -> str:
     with tempfile.TemporaryDirectory(prefix="gymdeck-push-") as folder:
         sent = _staged(run, weights, repo, Path(folder))
         stale = [name for name in held if name not in sent and re.match(r"metrics/plots/|model.*\.safetensors", name)]
-        with client.hub(f"push to {repo}") as api:
+        with hub_client.connect(f"push to {repo}") as api:
             api.create_repo(repo, private=private, exist_ok=True)
             adds, deletes = [CommitOperationAdd(*file) for file in sent.items()], map(CommitOperationDelete, stale)
             api.create_commit(repo, [*adds, *deletes], commit_message="Add a model trained with Gymdeck")

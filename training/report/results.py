@@ -33,12 +33,13 @@ def evaluations(run: Run) -> Agents:
 
 def _training(run: Run) -> dict[str, Any]:
     warm, steps = run.warm_start(), run.steps()
+    warm_seconds, grpo_seconds = run.training_seconds()
     return {
         "warm_start_source": warm[-1].source if warm else None,
         "warm_start_steps": warm[-1].step if warm else 0,
-        "warm_start_seconds": round(sum(row.seconds for row in warm), 3),
+        "warm_start_seconds": round(warm_seconds, 3),
         "grpo_steps": steps[-1].step if steps else 0,
-        "grpo_seconds": round(sum(row.seconds for row in steps), 3),
+        "grpo_seconds": round(grpo_seconds, 3),
     }
 
 

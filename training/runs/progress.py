@@ -41,7 +41,7 @@ def remaining_seconds(run: Run) -> float | None:
     if recent := run.steps(-10):
         left["grpo"] = fmean(row.seconds for row in recent) * (config.steps - recent[-1].step)
     if config.train_minutes:
-        warm, grpo = (sum(row.seconds for row in rows) for rows in (run.warm_start(), run.steps()))
+        warm, grpo = run.training_seconds()
         if status.phase == "warm_start":
             left["warm_start"] = min(left["warm_start"], warm_start_seconds(config) - warm + left["evaluate"])
         left["grpo"] = min(left["grpo"], 60 * config.train_minutes - warm - grpo)

@@ -141,6 +141,10 @@ class Run:
         with self._lock:
             return self._warm.rows()[start:]
 
+    def training_seconds(self) -> tuple[float, float]:
+        """Spent so far on the warm start's steps, and on GRPO's."""
+        return sum(row.seconds for row in self.warm_start()), sum(row.seconds for row in self.steps())
+
     def episodes(
         self,
         phase: str | None = None,

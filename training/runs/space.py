@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from envs.errors import BadInput, GymdeckError
+from training import hub_client
 from training.runs import storage
 from training.runs.reader import list_runs
 
@@ -51,13 +52,12 @@ def use_hub_storage(root: Path) -> str:
 
 def sleep_seconds() -> int | None:
     """How long this Space stays awake with no visitor; None if for ever, or if this is no Space. Asks the Hub."""
-    from huggingface_hub import HfApi
-
     if not (space := space_id()):
         return None
     try:
-        runtime = HfApi(endpoint=os.environ.get("HF_ENDPOINT")).get_space_runtime(space)
-    except Exception:  # A warning is not worth failing for. Free hardware's time is the best guess.
+        with hub_client.connect("read the Space's settings") as api:
+            runtime = api.get_space_runtime(space)
+    except GymdeckError:  # A warning is not worth failing for. Free hardware's time is the best guess.
         return _FREE_SLEEP_SECONDS
     if runtime.sleep_time is None:
         return _FREE_SLEEP_SECONDS if runtime.hardware in (None, "cpu-basic") else None
@@ -75,14 +75,12 @@ def sleep_warning(run_seconds: float) -> str | None:
 
 
 def pause() -> None:
-    from huggingface_hub import HfApi
-
     if not (space := space_id()):
         raise GymdeckError("pause_space is set, but this is not a Space.")
     try:
-        HfApi(endpoint=os.environ.get("HF_ENDPOINT")).pause_space(space)
-    except Exception as error:  # The client raises its HTTP library's errors, and several kinds of its own.
+        with hub_client.connect("pause it") as api:
+            api.pause_space(space)
+    except GymdeckError as error:
         raise GymdeckError(
-            f"The Space could not be paused ({type(error).__name__}), and paid hardware is still billed. "
-            "Pause it in its settings, and give HF_TOKEN write access to it."
+            f"The Space could not be paused, and paid hardware is still billed. Pause it in its settings. {error}"
         ) from None

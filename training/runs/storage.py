@@ -11,11 +11,12 @@ import shutil
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from envs.errors import BadInput, GymdeckError
+from training import hub_client
 from training.runs import checkpoints, files
 from training.runs.reader import Run, list_runs
 from training.runs.status import Status
@@ -99,25 +100,13 @@ class HubStorage(Storage):
     _MARK = "gymdeck-storage.txt"
 
     def __init__(self, repo: str) -> None:
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
+        if not re.fullmatch(hub_client.REPO, repo):
             raise BadInput(f"{repo!r} is not a Hub repository. Write it as {_HUB}OWNER/NAME.")
         self.repo = repo
         self.location = _HUB + repo
 
-    @contextmanager
-    def _api(self) -> Iterator[HfApi]:
-        from huggingface_hub import HfApi
-
-        try:
-            yield HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
-        except GymdeckError:
-            raise
-        except Exception as error:  # The client raises its HTTP library's errors, and several kinds of its own.
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            cause = f"it answered {status}" if status else type(error).__name__
-            raise GymdeckError(
-                f"Cannot use the Hub repository {self.repo} ({cause}). HF_TOKEN must be able to write to it."
-            ) from None
+    def _api(self) -> AbstractContextManager[HfApi]:
+        return hub_client.connect(f"use the Hub repository {self.repo}")
 
     def _files(self, api: HfApi) -> list[str]:
         if not api.repo_exists(self.repo, repo_type="dataset"):

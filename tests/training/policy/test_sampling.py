@@ -22,11 +22,12 @@ from tests.training.parts import (
     trainable,
 )
 from tests.training.policy.test_chat import tokenizer_of
+from training import footprint
 from training.config import RunConfig
 from training.policy.agent import ModelAgent
 from training.policy.decoding import Cursor, Decoding
 from training.policy.engine import Engine
-from training.policy.tokens import Tokens
+from training.policy.tokens import Choice, Tokens
 
 
 def sample(engine, contexts, tokens, first_key=0, **decoding):
@@ -111,6 +112,22 @@ def test_no_forward_pass_or_cache_outgrows_the_budget_with_the_batch(tiny_model)
     assert len(engine.sampler._cache.states) <= 24 * 128
     engine.backward(rows, [torch.ones(len(row.choices)) for row in rows])
     assert max(sizes) <= max(len(row.ids) for row in rows) + 32
+
+
+def test_an_update_holds_about_the_activations_that_the_memory_estimate_counts(real_model):
+    engine, held = Engine(trainable(real_model)), {}
+    row = Tokens(tuple(range(100, 229)), (Choice(128),))
+
+    def note(tensor):
+        if 128 in tensor.shape or 384 in tensor.shape[2:]:  # One row for each token, or for each of its heads.
+            held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // 4
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        engine.scorer._states([row])
+    config = engine.policy.model.config
+    counted = footprint._activations(config.hidden_size, config.intermediate_size, merged=True)
+    assert sum(held.values()) / 128 / config.num_hidden_layers == pytest.approx(counted, rel=0.15)
 
 
 def test_sampling_follows_changed_weights(tiny_model):

@@ -19,7 +19,7 @@ _SECONDS = 10
 
 
 @contextmanager
-def hub(doing: str) -> Iterator[HfApi]:
+def connect(doing: str) -> Iterator[HfApi]:
     from huggingface_hub import HfApi
 
     try:
@@ -49,7 +49,7 @@ def get(api: HfApi, path: str) -> Any:
 def card_of(model: str) -> str:
     """A Hub model's README, or nothing."""
     try:
-        with hub("read the base model's card") as api:
+        with connect("read the base model's card") as api:
             return get(api, f"{model}/resolve/main/README.md").text
     except GymdeckError:
         return ""
