@@ -29,6 +29,10 @@ from training.warm_start.phase import warm_start, warn_if_no_signal
 
 _log = logging.getLogger(__name__)
 
+_LONG_WAIT = "long_wait"
+_SLOW_TOKENS = 20_000
+"""That a test may sample, before it takes some minutes on a CPU."""
+
 
 def run(writer: RunWriter, credential: str | None = None) -> None:
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
@@ -92,6 +96,11 @@ def _train(job: Job) -> None:
         for name, script in job.env.scripts.items():
             _score(job, "baselines", f"baseline:{name}", ScriptedAgent(script))
 
+    def base_model() -> None:
+        _warn_of_a_long_wait(job)
+        _score(job, "base_model", "base_model")
+        writer.withdraw_notice(_LONG_WAIT)
+
     def warm_up() -> None:
         if (config.warm_start_steps or config.warm_start == "adapter") and warm_start(job):
             job.ranks.first(lambda: policy.save(warm))
@@ -109,10 +118,22 @@ def _train(job: Job) -> None:
         policy.take_weights(final if done[1] else warm)
         job.engine.weights_changed()
     phase("baselines", baselines)
-    phase("base_model", lambda: _score(job, "base_model", "base_model"))
+    phase("base_model", base_model)
     phase("warm_start", warm_up)
     phase("grpo", grpo)
     phase("evaluate", lambda: _score(job, "evaluate", "trained_model"))
+
+
+def _warn_of_a_long_wait(job: Job) -> None:
+    config = job.config
+    tokens = config.eval_episodes * (config.max_turns or 1) * (config.max_new_tokens or 1)
+    if job.engine.policy.device.type == "cpu" and job.env.action_format.schema is None and tokens > _SLOW_TOKENS:
+        job.writer.notice(
+            _LONG_WAIT,
+            f"An untrained model tends to use all {config.max_turns} turns of {config.max_new_tokens} tokens, so on a "
+            "CPU scoring it can take longer than training it. If the task needs less, stop, and lower max_turns or "
+            "max_new_tokens.",
+        )
 
 
 def _score(job: Job, phase: Phase, key: str, agent: Agent | None = None) -> None:

@@ -42,7 +42,7 @@ class SetupTab:
             with gr.Column(scale=3, min_width=320, elem_classes="card"):
                 self._environment_card()
         with gr.Row(elem_classes="actions"):
-            self.next = gr.Button("Next: Training")
+            self.next = gr.Button("Next: Training", variant="primary")
         self.inputs = [self.model, self.env, self.url, self._token, self._options, *self._overrides.values()]
         self.controls = [self._load, self._check]
 
@@ -51,7 +51,7 @@ class SetupTab:
         model = self._deck.config({}).model
         self.model = gr.Dropdown(hardware.suggested_models(), value=model, label="Model", allow_custom_value=True)
         with gr.Row(elem_classes="actions"):
-            self._load = gr.Button("Load Model", variant="primary")
+            self._load = gr.Button("Load Model")
             self._unload = gr.Button("Free its memory", visible=False)
         self._model_info = panel(name="model-info")
         self._account = panel(name="hub-account")
@@ -77,7 +77,7 @@ class SetupTab:
             )
             self._option_help = panel(self._list_options(registry.DEFAULT))
         with gr.Row(elem_classes="actions"):
-            self._check = gr.Button("Check Connection", variant="primary")
+            self._check = gr.Button("Check Connection")
         self._report = panel(name="check-report")
 
     def wire(self, events: Events, loaded: Any) -> None:

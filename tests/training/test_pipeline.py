@@ -208,6 +208,19 @@ def test_a_time_limit_ends_both_phases_early_and_the_run_finishes(tiny_model, tm
     assert run.config.steps == len(steps) == max(run.checkpoints)
 
 
+@pytest.mark.parametrize(("turns", "warned"), [(1, False), (8, True)])
+def test_a_long_test_of_the_base_model_is_announced_while_it_lasts(tiny_model, tmp_path, capsys, turns, warned):
+    (tmp_path / "once.py").write_text(
+        "class Once:\n"
+        "    def reset(self, seed): return str(seed)\n"
+        "    def step(self, action): return {'observation': '', 'reward': len(action) % 2, 'done': True}\n"
+    )
+    settings = {"steps": 0, "eval_episodes": 40, "max_turns": turns, "max_new_tokens": 64}
+    run = train(tmp_path / "run", tiny_model, env=str(tmp_path / "once.py"), **settings)
+    assert ("lower max_turns" in capsys.readouterr().out) == warned
+    assert "long_wait" not in run.notices and "lower max_turns" not in str(run.results)
+
+
 def test_a_batch_can_serve_several_updates(tiny_model, tmp_path):
     run = train(
         tmp_path / "run", tiny_model, env=sides(tmp_path), steps=4, iterations=2, save_every=1, keep_checkpoints=9

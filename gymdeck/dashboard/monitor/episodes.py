@@ -10,9 +10,9 @@ import gradio as gr
 from envs.errors import BadInput
 from gymdeck.dashboard.deck import Deck
 from gymdeck.dashboard.events import Event, Events, Updates, Who
-from gymdeck.dashboard.monitor.results import MODELS
 from gymdeck.dashboard.render import panel, render
 from gymdeck.dashboard.sight import Sight
+from training.report.scores import MODELS
 from training.runs import EpisodeEntry
 from training.runs.episodes import Outcome
 
@@ -23,7 +23,7 @@ _OUTCOMES = [("Any", ""), ("Fixed", "fixed"), ("Not fixed", "failed"), ("Unknown
 
 def _label(phase: str) -> str:
     if phase in MODELS:
-        return f"Test: {MODELS[phase][0]}"
+        return f"Test: {MODELS[phase]}"
     return "Training" if phase == "grpo" else phase.replace("baseline:", "Test: ").replace("_", " ")
 
 

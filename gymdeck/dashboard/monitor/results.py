@@ -7,14 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gymdeck.dashboard.render import known, number, percent, render
+from training.report.scores import BASE, MODELS, NOT_MEASURES, TRAINED, WARM
 
-MODELS = {
-    "base_model": ("base model", "base"),
-    "warm_start_model": ("after warm start", "warm"),
-    "trained_model": ("trained model", "trained"),
-}
+_KINDS = {BASE: "base", WARM: "warm", TRAINED: "trained"}
 _METRICS = {"total_reward": "reward", "fix_rate": "fix rate"}
-_NOT_MEASURES = {*_METRICS, "episodes", "levels", "unscored"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class Scored:
 def agents_in(results: Mapping[str, Any]) -> list[Scored]:
     scripts = _table(results.get("baseline_agents"))
     agents = [Scored(name, "expert" if name == "expert" else "script", scores) for name, scores in scripts.items()]
-    agents += [Scored(label, kind, results.get(key, {})) for key, (label, kind) in MODELS.items()]
+    agents += [Scored(label, _KINDS[key], results.get(key, {})) for key, label in MODELS.items()]
     return [agent for agent in agents if _table(_table(agent.scores).get("all"))]
 
 
@@ -46,7 +42,7 @@ def view(results: Mapping[str, Any], plots: Sequence[tuple[str, str]], why: str)
         "results",
         verdict=results.get("verdict"),
         agents=agents,
-        measures=sorted({name for total in totals for name in total if known(total[name])} - _NOT_MEASURES),
+        measures=sorted({name for total in totals for name in total if known(total[name])} - NOT_MEASURES),
         top=max(rewards),
         bottom=min(rewards),
         comparisons=[_comparison(row, rows) for row in rows],
@@ -66,7 +62,7 @@ def _items(value: Any) -> Sequence[Any]:
 
 def _comparison(row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     def label(key: Any) -> str:
-        return MODELS[key][0] if str(key) in MODELS else str(key)
+        return MODELS.get(str(key), str(key))
 
     metric = str(row.get("metric"))
     write = percent if metric == "fix_rate" else number
