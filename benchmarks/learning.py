@@ -144,6 +144,7 @@ def served(out: Path, model: ModelProcess) -> list[bool]:
     with serving("sysadmin") as url:
         trial = Trial.of(out / "served", env=url)
         print(trial.run.results["verdict"] if trial.run.results else "")
+        print(f"Greedy: {fix_rate(trial.score(model, 'adapter', True, url)):.3f} fixed")
         return [trial.in_time(), judge("Fixed", fix_rate(trial.score(model, "adapter", url=url)), 0.50)]
 
 

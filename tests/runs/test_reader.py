@@ -59,7 +59,7 @@ def test_an_open_reader_follows_a_rewind_even_when_the_file_grows_back(root):
     writer.rewind("grpo", 1)
     add(writer, 2, 3, 4, reward=0.7)
     assert [row.reward for row in run.steps()] == [0.5, 0.7, 0.7, 0.7]
-    assert (len(run.episodes("grpo")), len(writer.episodes("base_model")), len(run.warm_start())) == (8, 1, 1)
+    assert (len(run.episodes("grpo")), len(run.episodes("base_model")), len(run.warm_start())) == (8, 1, 1)
     writer.rewind("base_model")
     writer.rewind("warm_start")
     assert (run.episode_phases(), run.warm_start()) == (["grpo"], [])
@@ -133,7 +133,7 @@ def test_no_damage_to_one_file_breaks_reading(root, name, content):
 def test_a_newer_format_is_refused_by_name_and_newer_settings_are_ignored(root):
     writer = writer_at(root / "future")
     writer.end("stopped")
-    stored = writer.read_json("config.json")
+    stored = json.loads((writer.path / "config.json").read_text())
     writer.write_json("config.json", stored | {"a_later_setting": 1})
     assert Run(writer.path).config.steps == 4
     writer.write_json("config.json", stored | {"format": 2})

@@ -135,9 +135,6 @@ class RunWriter:
         """`episodes` holds each episode with the number of its group."""
         self._append(files.EPISODES, b"".join(line_of(phase, step, *pair) for pair in episodes))
 
-    def episodes(self, phase: str) -> list[dict[str, Any]]:
-        return [record for entry in self.run.episodes(phase) if (record := self.run.episode(entry.offset))]
-
     def rewind(self, phase: str, step: int = 0) -> None:
         """Drops the rows of `phase` after `step`, and its rows that have no step, so that work can be repeated."""
         if not self.writes:
@@ -151,9 +148,6 @@ class RunWriter:
     def write_json(self, relative_path: str | Path, data: Any) -> None:
         if self.writes:
             files.write_json(self.path / relative_path, data)
-
-    def read_json(self, relative_path: str | Path) -> Any | None:
-        return files.read_json(self.path / relative_path)
 
     def notice(self, code: str, message: str) -> None:
         """Something that the user must see. A later message with the same code takes its place."""
