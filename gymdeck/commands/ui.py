@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import tempfile
 
 
 def _port(text: str) -> int:
@@ -21,7 +23,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--open", action="store_true", help="Open it in a browser")
 
 
+def _find_room_for_gradio() -> None:
+    """Its cache has one name for all of a machine's users, and belongs to whoever came first."""
+    usual = os.path.join(tempfile.gettempdir(), "gradio")
+    usable = not os.path.lexists(usual) or (os.path.isdir(usual) and os.access(usual, os.W_OK | os.X_OK))
+    if not usable and not os.environ.get("GRADIO_TEMP_DIR"):
+        os.environ["GRADIO_TEMP_DIR"] = tempfile.mkdtemp(prefix="gradio-")
+
+
 def run(args: argparse.Namespace) -> int:
+    _find_room_for_gradio()
     from gymdeck.dashboard import launch
 
     launch(host=args.host, port=args.port, runs=args.runs, envs=tuple(args.env), open_browser=args.open)

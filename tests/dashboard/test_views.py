@@ -176,7 +176,7 @@ def test_check_and_demo_keep_off_a_server_that_a_run_needs(root):
         assert "Connected to" in site.call("setup_check_env", values)
 
 
-def test_the_command_serves_without_torch_and_obeys_autostart(root, tmp_path):
+def test_the_command_serves_without_torch_or_gradios_usual_cache_and_obeys_autostart(root, tmp_path):
     (tmp_path / "run.toml").write_text("group_size = 1")
     script = (
         "import sys, signal, gymdeck.cli\n"
@@ -184,7 +184,8 @@ def test_the_command_serves_without_torch_and_obeys_autostart(root, tmp_path):
         f"status = gymdeck.cli.main(['ui', '--port', '0', '--runs', {str(root)!r}])\n"
         "print(status, 'torch' in sys.modules)"
     )
-    variables = {**os.environ, "GYMDECK_AUTOSTART": str(tmp_path / "run.toml")}
+    (tmp_path / "gradio").touch()  # As unusable as another user's cache would be.
+    variables = {**os.environ, "GYMDECK_AUTOSTART": str(tmp_path / "run.toml"), "TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, env=variables) as process:
         try:
             lines = [process.stdout.readline() for _ in range(2)]
