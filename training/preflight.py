@@ -93,7 +93,7 @@ def _settled(config: RunConfig, env: Environment) -> RunConfig:
 def _describe(writer: RunWriter, env: Environment) -> None:
     config, checked = writer.config, check(env)
     for warning in checked.warnings:
-        writer.notice(warning.code, warning.message)
+        writer.notice(warning.code, f"From the check before training: {warning.message}")
     description = {
         "name": env.name,
         "prompt": env.prompt,

@@ -21,6 +21,7 @@ from tests.dashboard import samples
 from tests.dashboard.driving import serving
 from tests.envs.remote.servers import global_tally
 from training.runs import RunWriter
+from training.runs.records import WarmStartRow
 
 QUICK = settings(derandomize=True, deadline=None, max_examples=60)
 OWNER = Viewer(owner=True)
@@ -62,6 +63,14 @@ def test_curves_send_only_new_rows_and_start_again_when_a_resume_replaces_some(r
     samples.add_steps(writer, 5, reward=9.0)
     third = json.loads(curves.news([writer.run], held_after(second)))["runs"][0]["steps"]
     assert (third["start"], third["columns"]["reward"][3:]) == (0, [9.0] * 5)
+
+
+def test_a_warm_start_that_ends_early_fills_its_band(root):
+    writer = samples.begin(root, "a", warm_start_steps=100)
+    writer.add_warm_start(WarmStartRow(step=1, source="explore", seconds=1.0))
+    assert json.loads(curves.news([writer.run], {}))["warm_steps"] == 100
+    writer.complete("warm_start")
+    assert json.loads(curves.news([writer.run], {}))["warm_steps"] == 1
 
 
 def test_whatever_a_page_claims_to_hold_it_ends_with_every_row(root):

@@ -107,9 +107,11 @@ def news(runs: Sequence[Run], held: Any) -> str | None:
     """What a page that has `held` lacks, if anything. The first run is the chosen one; the rest are laid over it."""
     view: dict[str, Any] = {"names": [run.name for run in runs], "marks": {}}
     if runs:
-        config = runs[0].config
+        config, status = runs[0].config, runs[0].status
+        # A time limit can end the warm start short of its planned steps.
+        warm_steps = len(runs[0].warm_start()) if "warm_start" in status.completed else config.warm_start_steps
         agents = [agent for agent in agents_in(runs[0].results or {}) if agent.kind != "trained"]
-        view |= {"live": runs[0].status.live, "steps": config.steps, "warm_steps": config.warm_start_steps}
+        view |= {"live": status.live, "steps": config.steps, "warm_steps": warm_steps}
         for chart, metric in (("reward", "total_reward"), ("fix_rate", "fix_rate")):
             view["marks"][chart] = [
                 {"label": agent.label, "kind": agent.kind, "value": value}
