@@ -55,7 +55,9 @@ class PublishView:
             with gr.Column(min_width=320, elem_classes="card"):
                 heading("Download", "The same as gymdeck export.")
                 parts = [(about, part) for part, about in publish.EXPORTS.items()]
-                self._what = gr.CheckboxGroup(parts, value=["adapter", "report"], label="What", show_label=False, elem_classes="listed")
+                self._what = gr.CheckboxGroup(
+                    parts, value=["adapter", "report"], label="What", show_label=False, elem_classes="listed"
+                )
                 with gr.Row(elem_classes="actions"):
                     self._export = gr.Button("Prepare the download", variant="primary")
                 self._exported = panel(name="export-message")
