@@ -147,8 +147,11 @@ def command_for(config: RunConfig) -> str:
     return shlex.join(words)
 
 
-def estimate_phases(config: RunConfig) -> dict[str, float]:
-    """Rough seconds for each phase that takes any, before anything has been timed. Contacts nothing."""
+def estimate_phases(config: RunConfig, test_seconds: float | None = None) -> dict[str, float]:
+    """Rough seconds for each phase that takes any. Contacts nothing.
+
+    Episodes cost what sysadmin's do, unless `test_seconds` says how long the test problems took to play.
+    """
     accelerator = hardware.accelerator()
     timed_parameters, start_up, example, played, trained = _COSTS[accelerator]
     scale = (footprint.parameters(config.model) or timed_parameters) / timed_parameters
@@ -157,6 +160,9 @@ def estimate_phases(config: RunConfig) -> dict[str, float]:
     else:
         scale = max(scale, 0.5) / config.processes
     evaluation = config.eval_episodes * played * scale
+    if test_seconds and evaluation:
+        trained *= test_seconds / evaluation
+        evaluation = test_seconds
     warm_start = min(config.warm_start_steps * config.warm_start_batch * example * scale, warm_start_seconds(config))
     step = config.groups * config.group_size * trained * scale * (4 if config.engine == "plain" else 1)
     return {

@@ -183,6 +183,18 @@ def test_remaining_time_follows_the_runs_own_pace(root):
     assert remaining_seconds(writer.run) is None
 
 
+def test_remaining_time_grows_with_what_the_test_problems_took(root):
+    def left(seconds):
+        writer = writer_at(root / f"took {seconds}", steps=50, eval_episodes=8, warm_start_steps=0)
+        writer.begin("grpo", 50)
+        status = writer.run.status.model_copy(update={"completed": {"base_model": seconds}})
+        writer.write_json("status.json", status.model_dump(mode="json"))
+        return remaining_seconds(Run(writer.path))
+
+    short, long = left(100), left(1000)
+    assert short > 200 and long == pytest.approx(10 * short, rel=0.05)
+
+
 def test_other_ranks_write_nothing(root, monkeypatch):
     path = writer_at(root / "run").path
     before = {file: file.read_bytes() for file in path.iterdir()}

@@ -30,12 +30,13 @@ def remaining_seconds(run: Run) -> float | None:
     if not status.live or run.damage:
         return None
     config, phases = run.config, get_args(Phase)
-    left = estimate_phases(config)
-    left["evaluate"] = status.completed.get("base_model", left["evaluate"])
+    left = estimate_phases(config, status.completed.get("base_model"))
     if status.phase:
         spent = time.time() - status.phase_started
         if status.total and status.done and status.phase != "grpo":
             left[status.phase] = spent * (status.total - status.done) / status.done
+            if status.phase == "warm_start":
+                left["warm_start"] += left["evaluate"]  # It ends with a test of its own.
         else:
             left[status.phase] = left.get(status.phase, 0.0) - spent
     if recent := run.steps(-10):
