@@ -1,7 +1,7 @@
 """Times a GRPO step of the tree engine against stock GRPOTrainer at its best. Run it on an idle machine.
 
 python -m benchmarks.speed               sysadmin with SmolLM2-135M: at least 6 times as fast, in no more memory
-python -m benchmarks.speed 360m          the same with SmolLM2-360M
+python -m benchmarks.speed 360m          SmolLM2-360M, on level 1: no slower
 python -m benchmarks.speed unfavourable  short prompts, long replies that all differ: no slower
 python -m benchmarks.speed scaling       ten times the episodes a step: at most 11 times the time, 1.5 times the memory
 python -m benchmarks.speed memory        flat over 100 steps
@@ -31,11 +31,14 @@ _SYSADMIN = {"env": "sysadmin", "groups": 2, "group_size": 8, "levels": [0, 1], 
 _SYSADMIN |= {"learning_rate": 1e-5}  # So low that both trainers stay near the warm start, and play like episodes.
 _CASES: dict[str, dict[str, Any]] = {
     "135m": _SYSADMIN | {"steps": 20},
-    "360m": _SYSADMIN | {"steps": 20, "model": "HuggingFaceTB/SmolLM2-360M-Instruct"},
+    # With level 0 too, most of this model's groups are flat, which flatters the tree.
+    "360m": _SYSADMIN | {"steps": 20, "model": "HuggingFaceTB/SmolLM2-360M-Instruct", "levels": [1]},
     "unfavourable": _SYSADMIN | {"steps": 20, "env": "stories", "levels": [0], "max_turns": 1, "max_new_tokens": 96},
     "scaling": _SYSADMIN | {"steps": 20},
     "memory": _SYSADMIN | {"steps": 100},
 }
+_UNSKIPPING = "tree, updating flat groups too"
+_VARIANTS = {"135m": (_UNSKIPPING, "tree, without oneDNN"), "360m": (_UNSKIPPING,)}
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,7 @@ def show(name: str, result: Result) -> None:
 
 def against_stock(race: Race, case: str) -> list[bool]:
     tree = race.run("tree")
-    variants = ("tree, updating flat groups too", "tree, without oneDNN") if case == "135m" else ()
-    others = {name: race.run(name) for name in variants}
+    others = {name: race.run(name) for name in _VARIANTS.get(case, ())}
     if race.micro_batch is None:
         seconds = race.run("tune")["seconds"]
         print("Stock TRL's update, by micro-batch:", ", ".join(f"{size}: {at:.1f} s" for size, at in seconds.items()))
@@ -91,7 +93,7 @@ def against_stock(race: Race, case: str) -> list[bool]:
     ]
     for name, result in others.items():
         print(f"The same for the {name}: {mean(stock) / mean(result):.2f}")
-    if others:
+    if case == "135m":
         met.append(judge("Times stock TRL's peak memory", tree["peak_memory"] / stock["peak_memory"], most=1))
     return met
 
@@ -127,7 +129,7 @@ def main() -> int:
         weights = None if args.case == "unfavourable" else args.warm_start or Path(folder, "warm_start")
         race = Race(settings, weights and str(weights), args.micro_batch)
         if weights and not weights.exists():
-            race.run("warm start")
+            replace(race, settings=settings | {"levels": _SYSADMIN["levels"]}).run("warm start")
         alone = {"scaling": scaling, "memory": memory}.get(args.case)
         return 0 if all(alone(race) if alone else against_stock(race, args.case)) else 1
 
