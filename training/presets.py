@@ -40,6 +40,8 @@ _COSTS = {
     "mps": (135e6, 20.0, 0.1, 0.1, 0.2),
     "cuda": (1.5e9, 60.0, 0.05, 0.1, 0.2),
 }
+_UNTRAINED = 3
+"""How many times longer the base model's episodes take: it rambles, and no two of its replies are alike."""
 
 
 def name_settings(settings: Mapping[Any, Any]) -> dict[str, Any]:
@@ -150,7 +152,7 @@ def command_for(config: RunConfig) -> str:
 def estimate_phases(config: RunConfig, test_seconds: float | None = None) -> dict[str, float]:
     """Rough seconds for each phase that takes any. Contacts nothing.
 
-    Episodes cost what sysadmin's do, unless `test_seconds` says how long the test problems took to play.
+    Episodes cost what sysadmin's do, unless `test_seconds` says how long the base model's test took.
     """
     accelerator = hardware.accelerator()
     timed_parameters, start_up, example, played, trained = _COSTS[accelerator]
@@ -159,15 +161,14 @@ def estimate_phases(config: RunConfig, test_seconds: float | None = None) -> dic
         scale = max(scale, 0.1) * (2 / min(hardware.cores(), 16)) ** 0.7
     else:
         scale = max(scale, 0.5) / config.processes
-    evaluation = config.eval_episodes * played * scale
-    if test_seconds and evaluation:
-        trained *= test_seconds / evaluation
-        evaluation = test_seconds
+    base_model = config.eval_episodes * played * _UNTRAINED * scale
+    pace = test_seconds / base_model if test_seconds and base_model else 1.0
+    evaluation = config.eval_episodes * played * pace * scale
     warm_start = min(config.warm_start_steps * config.warm_start_batch * example * scale, warm_start_seconds(config))
-    step = config.groups * config.group_size * trained * scale * (4 if config.engine == "plain" else 1)
+    step = config.groups * config.group_size * trained * pace * scale * (4 if config.engine == "plain" else 1)
     return {
         "load": start_up,
-        "base_model": evaluation,
+        "base_model": base_model * pace,
         "warm_start": warm_start + evaluation if warm_start else 0.0,
         "grpo": min(config.steps * step, 60 * (config.train_minutes or math.inf) - warm_start),
         "evaluate": evaluation,
