@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests, after setting up .venv if needed. Arguments go to pytest: ./test.sh tests/report -x
+# Runs the tests, after setting up .venv if needed. Arguments go to pytest: ./test.sh tests/training/report -x
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 ./run.sh --setup --dev

@@ -23,19 +23,21 @@ from trl import GRPOTrainer
 from envs import registry
 from envs.actions import Action, ActionFormat
 from envs.core import Environment, Episode, Problem, Reply, Session, Step, key_of
-from training import rollout, trainer
+from envs.tokens import Choice, Tokens
+from training import rollout
 from training.config import RunConfig
-from training.curriculum import Curriculum
-from training.groups import is_flat
+from training.config.presets import make_config
 from training.job import Job
-from training.policy import loading, products
+from training.policy import loading
 from training.policy.engine import Engine
-from training.policy.tokens import Choice, Tokens
-from training.presets import make_config
-from training.ranks import Ranks
+from training.policy.tree import products
+from training.rl import trainer
+from training.rl.trl_bridge import Rollout, trl_rows
+from training.rollout.curriculum import Curriculum
+from training.rollout.groups import is_flat
 from training.runs import RunWriter, create
-from training.trl_bridge import Rollout, trl_rows
 from training.warm_start.phase import warm_start
+from training.workers.ranks import Ranks
 
 _MICRO_BATCHES = (1, 2, 4, 8, 16)
 

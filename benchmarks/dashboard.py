@@ -32,11 +32,12 @@ import requests
 from benchmarks.targets import judge
 from envs import registry
 from envs.attempt import play_script
-from gymdeck.dashboard.monitor.tab import TICK_SECONDS
-from training import report, runs
-from training.presets import make_config
+from gymdeck.dashboard.tabs.monitor.tab import TICK_SECONDS
+from training import report
+from training.config.presets import make_config
 from training.runs import RunWriter, create
 from training.runs.records import StepRow
+from training.workers import control
 
 EPISODES_A_STEP = 16
 _GRPO_ONLY = {"groups": 2, "group_size": 8, "warm_start_steps": 0, "eval_episodes": 0}
@@ -168,9 +169,9 @@ def ticks(root: Path, small: bool) -> list[bool]:
 def viewers(root: Path, small: bool) -> list[bool]:
     count, seconds = (10, 10) if small else (50, 120)
     write_runs(root, 20, 10).end("stopped")
-    run = runs.start(make_config(_GRPO_ONLY | {"steps": 10_000}), root)
+    run = control.start(make_config(_GRPO_ONLY | {"steps": 10_000}), root)
     with ExitStack() as stack:
-        stack.callback(runs.stop, run, force=True)
+        stack.callback(control.stop, run, force=True)
         url, _ = stack.enter_context(dashboard(root))
         while run.status.live and not run.status.step:
             time.sleep(0.5)
@@ -210,8 +211,8 @@ def training(root: Path, small: bool) -> list[bool]:
                 browser = stack.enter_context(sync_playwright()).chromium.launch(
                     executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
                 )
-            run = runs.start(config, root)
-            stack.callback(runs.stop, run, force=True)
+            run = control.start(config, root)
+            stack.callback(control.stop, run, force=True)
             if watched:
                 page = browser.new_page()
                 page.goto(url)

@@ -21,8 +21,10 @@ from pathlib import Path
 import psutil
 
 from training.config import RunConfig
-from training.presets import make_config
-from training.runs import Run, control, resume, start, stop
+from training.config.presets import make_config
+from training.runs import Run
+from training.workers import control
+from training.workers.control import resume, start, stop
 
 _EARLY = ("check", "load", "baselines", "base_model", "warm_start")
 _PLAN = ("early", "early", "save", "grpo", "save", "grpo", "grpo", "save", "grpo", "late")

@@ -29,7 +29,7 @@ from typing import Any
 import requests
 
 from tests import tiny
-from tests.runs.hub import Hub
+from tests.training.workers.hub import Hub
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = {"steps": 2, "group_size": 2, "warm_start_steps": 1, "eval_episodes": 2, "max_turns": 2, "max_new_tokens": 8}

@@ -27,12 +27,13 @@ from typing import Any
 from benchmarks.targets import judge
 from envs import registry
 from envs.core import Episode, key_of
-from training import rollout, runs
-from training.evaluate import exam
-from training.model_process import ModelProcess
-from training.presets import make_config
+from training import rollout
+from training.config.presets import make_config
+from training.policy.model_process import ModelProcess
 from training.report.statistics import paired
+from training.rollout.problems import evaluation_problems
 from training.runs import Run
+from training.workers import control
 
 _PROBLEMS = 200
 _SEEDS = (0, 1, 2)
@@ -47,7 +48,7 @@ class Trial:
 
     @classmethod
     def of(cls, path: Path, **settings: Any) -> Trial:
-        run = Run(path) if path.exists() else runs.start(make_config(settings), path.parent, out=path)
+        run = Run(path) if path.exists() else control.start(make_config(settings), path.parent, out=path)
         while run.status.live:
             time.sleep(1)
         if run.status.state != "finished":
@@ -70,7 +71,7 @@ class Trial:
         if not kept.exists():
             with closing(registry.load(url or config.env, config.env_options)) as env:
                 agent = model.agent(config, env.prompt, env.action_format, self.run.path / folder, greedy=greedy)
-                entries = exam(env, "test", config.levels, config.task, _PROBLEMS, config.seed)
+                entries = evaluation_problems(env, "test", config.levels, config.task, _PROBLEMS, config.seed)
                 episodes = rollout.play(env, agent, entries, max_turns=config.max_turns)
             kept.write_text(json.dumps([episode.record() for episode in episodes]))
         return json.loads(kept.read_text())
@@ -150,7 +151,7 @@ def served(out: Path, model: ModelProcess) -> list[bool]:
 
 def payments(out: Path, model: ModelProcess) -> list[bool]:
     with closing(registry.load("payments")) as env:
-        entries = exam(env, "test", [0], None, _PROBLEMS, 0)
+        entries = evaluation_problems(env, "test", [0], None, _PROBLEMS, 0)
 
         def reward(script: Any) -> float:
             episodes: list[Episode] = rollout.play(env, rollout.ScriptedAgent(script), entries)

@@ -23,7 +23,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.targets import judge
-from training import hardware
+from training.machine import hardware
 
 Result = dict[str, Any]
 

@@ -9,15 +9,16 @@ from __future__ import annotations
 import hashlib
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, Protocol, get_args
 
 from pydantic import BaseModel, ConfigDict
 
 from envs.actions import Action, ActionFormat
 from envs.errors import BadInput, unknown
+from envs.tokens import Tokens
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
@@ -77,7 +78,7 @@ class Reply:
 
     text: str
     cut_off: bool = False
-    tokens: Any = None
+    tokens: Tokens | None = None
     """A model's own record of the tokens it sampled. Opaque to environments, and never stored."""
 
 
@@ -168,6 +169,11 @@ class Episode:
         }
 
 
+class Agent(Protocol):
+    def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
+        """The next reply in each episode, which depends on its key and turns alone. None when its context is full."""
+
+
 class Session(ABC):
     """One Problem being played. It lives for one episode, and is used by one thread at a time."""
 
@@ -224,6 +230,17 @@ class Environment(ABC):
     """False where a Problem cannot be made to start the same way twice. Episodes are then grouped by their start."""
     caveats: tuple[str, ...] = ()
     """What a reader of the results must know, such as that no problems are held out."""
+    dialect: str = "in-process"
+    seeding: str | None = None
+    """How a server chooses its problem: `seeded`, `fixed`, `sequence` or `random`. None where nobody has found out."""
+    shared_state: bool = False
+    """Whether all clients play in one state, so that a reset ends whichever episode was under way."""
+    has_schema: bool = True
+    """False where nothing says what a valid action is."""
+    source_hash: str | None = None
+    """Changes when the user's file or the server does, so that a resume can refuse to mix two environments."""
+    quick_lengths: Mapping[int, tuple[int | None, int | None]] = {}
+    """By level, the turns and the tokens a reply that are enough for the `quick` preset."""
 
     def __init__(self, options: Options | None = None) -> None:
         self.options = options or self.options_model()

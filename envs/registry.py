@@ -11,20 +11,20 @@ from typing import Any, Literal, cast
 
 from pydantic import ValidationError
 
-from envs import user
 from envs.core import Environment, Options
 from envs.errors import BadInput, unknown
 from envs.random_actions import random_script
+from envs.user import classes
 
 Kind = Literal["built-in", "url", "file", "plugin"]
 
 PLUGIN_GROUP = "gymdeck.envs"
 BUILT_IN = {
-    "sysadmin": "envs.sysadmin:Sysadmin",
-    "debugger": "envs.debugger:Debugger",
-    "api-testing": "envs.api_testing:ApiTesting",
-    "authz": "envs.authz:Authz",
-    "payments": "envs.payments:Payments",
+    "sysadmin": "envs.builtin.sysadmin:Sysadmin",
+    "debugger": "envs.builtin.debugger:Debugger",
+    "api-testing": "envs.builtin.api_testing:ApiTesting",
+    "authz": "envs.builtin.authz:Authz",
+    "payments": "envs.builtin.payments:Payments",
 }
 DEFAULT = next(iter(BUILT_IN))
 GRPO_SCRIPT_DEFAULT = {"env": "api-testing", "env_options": {"mode": "plan"}}
@@ -61,7 +61,7 @@ def kind_of(spec: str) -> Kind:
     spec = spec.strip()
     if _name(spec) in BUILT_IN:
         return "built-in"
-    if user.FILE_SPEC.fullmatch(spec):
+    if classes.FILE_SPEC.fullmatch(spec):
         return "file"
     if spec in _plugins():
         return "plugin"
@@ -78,7 +78,7 @@ def normalise(spec: str) -> str:
         case "built-in":
             return _name(spec)
         case "file":
-            path, name = user.split_spec(spec)
+            path, name = classes.split_spec(spec)
             return f"{path}:{name}" if name else str(path)
     return spec.strip()
 
@@ -104,7 +104,7 @@ def _load(
 ) -> Environment:
     match kind_of(spec):
         case "file":
-            return user.load_file(spec, options)
+            return classes.load_file(spec, options)
         case "url":
             from envs.remote import RemoteOptions, connect
 
@@ -112,10 +112,10 @@ def _load(
         case "built-in":
             kind = built_in(_name(spec))
         case "plugin":
-            with user.loading(f"The plugin {spec!r}"):
+            with classes.loading(f"The plugin {spec!r}"):
                 kind = _plugins()[spec].load()
             if not (isinstance(kind, type) and issubclass(kind, Environment)):
-                return user.load_class(kind, options)
+                return classes.load_class(kind, options)
     return kind(parse_options(kind.options_model, options))
 
 

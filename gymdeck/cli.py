@@ -12,7 +12,7 @@ from importlib import metadata
 
 from envs.errors import BadInput, unknown
 from gymdeck import commands
-from training.terminal import exit_status
+from training.console.terminal import exit_status
 
 
 def _parsers(only: str | None) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:

@@ -14,14 +14,16 @@ from typing import Any
 
 from envs import registry
 from envs.errors import BadInput
-from training import hardware
 from training.config import RunConfig
-from training.curriculum import first_problem, spread
-from training.foreground import be_rank, follow
-from training.presets import make_config, merge_options
-from training.runs import files, run_using, start
-from training.terminal import credential, exit_status, safe, say
-from training.worker import world_size
+from training.config.presets import make_config, merge_options
+from training.console.foreground import be_rank, follow
+from training.console.terminal import credential, exit_status, safe, say
+from training.machine import hardware
+from training.rollout.problems import balanced_problems, first_problem
+from training.runs import files
+from training.workers.control import start
+from training.workers.servers import run_using
+from training.workers.worker import world_size
 
 # Flag, the setting it gives, its default, its default under --test-mode, and its help.
 _NUMBERS = (
@@ -112,7 +114,7 @@ def _show_prompts(config: RunConfig) -> None:
         raise BadInput(f"The run {other.name} is using this server. Wait for it, or stop it.")
     with closing(registry.load(config.env, config.env_options, credential(), say)) as env:
         print(safe(f"=== System prompt\n{env.prompt}"))
-        pool = spread(
+        pool = balanced_problems(
             env, "train", config.levels, config.task, config.train_problems or 0, first_problem(config, "grpo")
         )
         for number, problem in enumerate(pool, 1):

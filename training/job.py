@@ -11,8 +11,8 @@ from training import rollout
 from training.config import RunConfig
 from training.policy.agent import ModelAgent
 from training.policy.engine import Engine
-from training.ranks import Ranks
 from training.runs import RunWriter
+from training.workers.ranks import Ranks
 
 _Progress = Callable[[int], None] | None
 

@@ -15,17 +15,19 @@ from typing import Any
 import transformers
 
 from envs.errors import GymdeckError
-from training import footprint, preflight, publish, report, trainer
-from training.evaluate import exam
+from training import preflight, publish, report
 from training.job import Job
+from training.machine import footprint
 from training.policy import loading
 from training.policy.engine import Engine
 from training.publish.tracking import tracking
-from training.ranks import Ranks
+from training.rl import trainer
 from training.rollout import Agent, ScriptedAgent
+from training.rollout.problems import evaluation_problems
 from training.runs import RunWriter
 from training.runs.records import Phase
 from training.warm_start.phase import warm_start, warn_if_no_signal
+from training.workers.ranks import Ranks
 
 _log = logging.getLogger(__name__)
 
@@ -141,7 +143,7 @@ def _score(job: Job, phase: Phase, key: str, agent: Agent | None = None) -> None
     writer, config = job.writer, job.config
     if not config.eval_episodes:
         return
-    entries = exam(job.env, "test", config.levels, config.task, config.eval_episodes, config.seed)
+    entries = evaluation_problems(job.env, "test", config.levels, config.task, config.eval_episodes, config.seed)
     if phase != "warm_start":
         writer.begin(phase, len(entries))
     if agent is None:

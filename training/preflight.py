@@ -14,12 +14,13 @@ from envs.errors import BadInput
 from envs.serve.wire import describe_format
 from training import publish
 from training.config import RunConfig
-from training.curriculum import Curriculum, spread, usable_levels
-from training.evaluate import caveats
 from training.policy.loading import adapter_settings
-from training.ranks import Ranks
+from training.rollout.curriculum import Curriculum
+from training.rollout.problems import balanced_problems, caveats, usable_levels
 from training.runs import RunWriter
-from training.warm_start.sources import choose, weights_of
+from training.runs.weights import weights_of
+from training.warm_start.sources import choose
+from training.workers.ranks import Ranks
 
 _log = logging.getLogger(__name__)
 
@@ -70,9 +71,9 @@ def _check_sessions(env: Environment, processes: int) -> None:
 
 
 def _settled(config: RunConfig, env: Environment) -> RunConfig:
-    spread(env, "train", config.levels, config.task, 1)
+    balanced_problems(env, "train", config.levels, config.task, 1)
     levels = usable_levels(env, config.levels, config.task, "train")
-    advised = getattr(env, "quick_lengths", {}) if config.preset == "quick" else {}
+    advised = env.quick_lengths if config.preset == "quick" else {}
     if config.levels is None and config.preset == "quick" and config.curriculum != "schedule":
         levels = tuple(level for level in levels if level in advised) or levels[:_QUICK_LEVELS]
     turns, tokens = advised[levels[-1]] if set(levels) <= set(advised) else (None, None)
@@ -102,7 +103,7 @@ def _describe(writer: RunWriter, env: Environment) -> None:
         "levels": list(env.levels),
         "examples": _examples(env),
         "caveats": caveats(env, config.levels, config.task),
-        "source_hash": getattr(env, "source_hash", None),
+        "source_hash": env.source_hash,
         "check": checked.model_dump(mode="json"),
     }
     writer.write_json("environment.json", description)

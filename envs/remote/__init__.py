@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from envs.remote.address import looks_like_url, normalise_url
 from envs.remote.environment import RemoteEnvironment
+from envs.remote.net.address import looks_like_url, normalise_url
 from envs.remote.options import RemoteOptions
 
 __all__ = ["RemoteEnvironment", "RemoteOptions", "connect", "looks_like_url", "normalise_url"]
@@ -21,6 +21,6 @@ def connect(
 
     This resets and steps the server, so keep it away from a shared-state server that a run is using.
     """
-    from envs.remote.detect import detect
+    from envs.remote.detect.server import detect
 
     return detect(url, options, credential, say)

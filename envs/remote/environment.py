@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from envs.actions import Action
 from envs.core import Environment, Problem, Session, Split, Step, key_of
 from envs.errors import InvalidAction, Outage
-from envs.remote.ledger import Ledger
-from envs.remote.link import Crash, Dialect, FatalRefusal, Link, Start
+from envs.remote.dialects.link import Crash, Dialect, FatalRefusal, Link, Start
+from envs.remote.dialects.replies import Reading
 from envs.remote.options import RemoteOptions
-from envs.remote.replies import Reading
+from envs.remote.reward_range import RewardRange
 from envs.remote.view import View
 
 if TYPE_CHECKING:
-    from envs.remote.starts import Starts
+    from envs.remote.detect.starts import Starts
 
 
 @dataclass
@@ -56,7 +56,7 @@ class RemoteEnvironment(Environment):
         self._dealing: AbstractContextManager[Any] = threading.Lock() if found.starts.cycle else nullcontext()
         self._open: weakref.WeakSet[_RemoteSession] = weakref.WeakSet()
         self._open_lock = threading.Lock()
-        self.ledger = Ledger(options.success_field, options.invalid_reward, found.crashes_on_bad_actions)
+        self.reward_range = RewardRange(options.success_field, options.invalid_reward, found.crashes_on_bad_actions)
         # Visitors see an environment's name, and must not see its address.
         self.name = "server"
         self.url = found.url
@@ -76,11 +76,11 @@ class RemoteEnvironment(Environment):
 
     @property
     def invalid_reward(self) -> float:  # type: ignore[override]
-        return self.ledger.penalty
+        return self.reward_range.penalty
 
     @property
     def caveats(self) -> tuple[str, ...]:  # type: ignore[override]
-        starts, notes = self._found.starts, list(self.ledger.notes)
+        starts, notes = self._found.starts, list(self.reward_range.notes)
         if not self.repeatable:
             notes.append("The server cannot repeat a start, so episodes are grouped by the start they happen to get.")
         if starts.catalogue.table:
@@ -97,7 +97,7 @@ class RemoteEnvironment(Environment):
             return tuple(notes)
         if self.seeding != "seeded":
             notes.append("No problems are held out: evaluation draws on the same ones as training.")
-        elif starts.few or self.ledger.leaks:
+        elif starts.few or self.reward_range.leaks:
             notes.append("Evaluation uses seeds of its own, but different seeds can give the same problem here.")
         return tuple(notes)
 
@@ -118,18 +118,18 @@ class RemoteEnvironment(Environment):
                 raise
             with self._open_lock:
                 self._open.add(session)
-        self.ledger.started(problem, session.start.observation)
-        self.repeatable &= not self.ledger.unrepeatable
+        self.reward_range.started(problem, session.start.observation)
+        self.repeatable &= not self.reward_range.unrepeatable
         return session
 
     def _check_control(self) -> None:
         """After a 500, a good action must work before any more are blamed on the agent. Raises Crash if not."""
-        if self.ledger.in_doubt and self._found.control:
+        if self.reward_range.in_doubt and self._found.control:
             start, action = self._found.control
             with closing(self._found.dialect.link()) as link, suppress(InvalidAction):
                 link.reset(start)
                 link.step(action)
-            self.ledger.in_doubt = False
+            self.reward_range.in_doubt = False
 
     def close(self) -> None:
         with self._open_lock:
@@ -149,14 +149,14 @@ class _RemoteSession(Session):
         self._first = self._last = found.starts.begin(link, problem, found.view)
         self._closer = weakref.finalize(self, link.close)
         self._closer.atexit = False
-        env.ledger.learn(self._first, is_step=False)
+        env.reward_range.learn(self._first, is_step=False)
         text = found.view.text(self._first)
         task = found.starts.catalogue.tasks.get(problem.task)
         told = found.view.verbatim or self._first.find(("task_description",))[0]
         if task and task.description not in text and not told:
             text = f"{task.description}\n{text}".encode(errors="replace").decode()
         # A reward on reset is not the agent's doing.
-        self.start = Step(text, fixed=False if env.ledger.knows_success else None, measures=self._first.measures)
+        self.start = Step(text, fixed=False if env.reward_range.knows_success else None, measures=self._first.measures)
         self._fixed = self.start.fixed
 
     def _wire(self, action: Action) -> dict[str, Any]:
@@ -188,7 +188,7 @@ class _RemoteSession(Session):
         try:
             return self._link.step(message)
         except Crash:
-            if self._env.ledger.crashed(self._history):
+            if self._env.reward_range.crashed(self._history):
                 raise InvalidAction("The server could not carry out that action.") from None
             raise
 
@@ -199,11 +199,11 @@ class _RemoteSession(Session):
         # Some servers answer the last step with the start of the next episode.
         if (len(ids) > 1 or counted_back) and not reading.done:
             raise Outage("The server answered from another episode, as after a restart or another client's reset.")
-        env.ledger.learn(reading, is_step=True)
+        env.reward_range.learn(reading, is_step=True)
         verdict = reading.success(env.options.success_field)
         if verdict is not None:
             self._fixed = verdict
-        elif env.ledger.knows_success:
+        elif env.reward_range.knows_success:
             self._fixed = bool(self._fixed)
         self._last = reading
         text = self._found.view.text(reading, before)

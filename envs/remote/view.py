@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from envs.remote.replies import ID_KEYS, Reading
+from envs.remote.dialects.replies import ID_KEYS, Reading
 
 Path = tuple[str, ...]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, get_args, get_origin
 
 from training.config import RunConfig, kind_of_setting
-from training.presets import flag_of
+from training.config.presets import flag_of
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from envs.errors import BadInput
-from training.terminal import credential as credential
-from training.terminal import safe as safe
-from training.terminal import say as say
+from training.console.terminal import credential as credential
+from training.console.terminal import safe as safe
+from training.console.terminal import say as say
 
 if TYPE_CHECKING:
     from envs.core import Environment
@@ -48,7 +48,7 @@ def open_env(args: argparse.Namespace) -> Environment:
     from envs import registry
 
     if registry.kind_of(args.env) == "url":
-        from training.runs import run_using
+        from training.workers.servers import run_using
 
         if run := run_using(args.env):
             raise BadInput(

@@ -39,7 +39,7 @@ def _lines(scores: Mapping[str, Any], indent: str = "") -> Iterator[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from training.evaluate import score_agent
+    from training.evaluation.scoring import score_agent
 
     if args.episodes < 1:
         raise BadInput(f"--episodes must be at least 1, not {args.episodes}.")

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from training.pairs import pairs_from_run, write_pairs
+    from training.data.pairs import pairs_from_run, write_pairs
 
     args.output = args.output.expanduser()
     if folder := args.run or (args.env if args.env and os.path.isfile(f"{args.env}/config.json") else None):
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _from_env(args: argparse.Namespace) -> int:
-    from training.pairs import pairs_from_env, write_pairs
+    from training.data.pairs import pairs_from_env, write_pairs
 
     args.env = args.env or args.env_url or os.environ.get("ENV_URL")
     if not args.env:

@@ -9,7 +9,7 @@ from gymdeck.commands._shared import add_run_argument, credential, find_run, say
 
 def configure(parser: argparse.ArgumentParser) -> None:
     from gymdeck.commands._settings import add_setting_flags
-    from training.runs.control import CHANGEABLE_ON_RESUME
+    from training.workers.control import CHANGEABLE_ON_RESUME
 
     add_run_argument(parser)
     parser.add_argument("--env-changed", action="store_true", help="Go on although the environment's file was edited")
@@ -19,9 +19,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from envs.errors import BadInput
     from gymdeck.commands._settings import given_settings
-    from training.foreground import be_rank, follow
-    from training.runs import Run, resume
-    from training.worker import world_size
+    from training.console.foreground import be_rank, follow
+    from training.runs import Run
+    from training.workers.control import resume
+    from training.workers.worker import world_size
 
     found, ranks = find_run(args.run), world_size()
     if found.status.state == "finished":

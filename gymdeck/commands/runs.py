@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _describe(run: Run) -> dict[str, Any]:
-    from training.diagnose import diagnose
+    from training.report.diagnose import diagnose
 
     status, config = run.status, None if run.damage else run.config
     return {

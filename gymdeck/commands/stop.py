@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from envs.errors import GymdeckError
-    from training.runs import stop
+    from training.workers.control import stop
 
     found = find_run(args.run)
     was_live = found.status.live

@@ -31,9 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _resolve(args: argparse.Namespace) -> tuple[RunConfig, str | None]:
     from envs.errors import BadInput
     from gymdeck.commands._settings import given_settings
-    from training.presets import make_config, merge_options
-    from training.user_files import read_settings
-    from training.worker import world_size
+    from training.config.files import read_settings
+    from training.config.presets import make_config, merge_options
+    from training.workers.worker import world_size
 
     in_file, flags = read_settings(args.config) if args.config else {}, given_settings(args)
     out = in_file.pop("out", None)
@@ -52,9 +52,9 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(config.model_dump(mode="json"), indent=2))
         return 0
 
-    from training.foreground import be_rank, follow
-    from training.runs import start
-    from training.worker import world_size
+    from training.console.foreground import be_rank, follow
+    from training.workers.control import start
+    from training.workers.worker import world_size
 
     if world_size() > 1:
         be_rank(lambda: start(config, None, out, in_this_process=True), Path(out) if out else None)

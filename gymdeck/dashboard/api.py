@@ -8,23 +8,23 @@ from typing import Any
 import gradio as gr
 
 from envs.errors import BadInput, GymdeckError
-from gymdeck.dashboard.access import Viewer
-from gymdeck.dashboard.deck import Deck
-from gymdeck.dashboard.demo.contest import Contests
-from gymdeck.dashboard.events import Events, Who
-from gymdeck.dashboard.monitor.history import summary
-from gymdeck.dashboard.monitor.status import log_text
-from gymdeck.dashboard.sight import Sight
-from training.diagnose import diagnose
+from gymdeck.dashboard.state import DashboardState
+from gymdeck.dashboard.tabs.demo.contest import Contests
+from gymdeck.dashboard.tabs.monitor.history import summary
+from gymdeck.dashboard.tabs.monitor.status import log_text
+from gymdeck.dashboard.visibility import Visibility
+from gymdeck.dashboard.web.access import Viewer
+from gymdeck.dashboard.web.events import Events, Who
+from training.report.diagnose import diagnose
 from training.runs import remaining_seconds
 
 
 class _Api:
-    def __init__(self, deck: Deck, contests: Contests) -> None:
+    def __init__(self, deck: DashboardState, contests: Contests) -> None:
         self._deck, self._contests = deck, contests
 
-    def _sight(self, viewer: Viewer, run: str) -> Sight:
-        return Sight(self._deck.run(run), viewer)
+    def _sight(self, viewer: Viewer, run: str) -> Visibility:
+        return Visibility(self._deck.run(run), viewer)
 
     def start(self, viewer: Viewer, settings: dict, token: str = "") -> str:
         """Starts a run with these settings, named as in a config file, and returns its name."""
@@ -44,20 +44,20 @@ class _Api:
 
     def runs(self, viewer: Viewer) -> list:
         """Every run, newest first."""
-        return [summary(Sight(run, viewer)) for run in self._deck.runs.all()]
+        return [summary(Visibility(run, viewer)) for run in self._deck.runs.all()]
 
     def status(self, viewer: Viewer, run: str = "") -> dict:
         """Where a run stands, and what is going wrong in it."""
-        sight = self._sight(viewer, run)
-        found = sight.run
-        return summary(sight) | {
+        visibility = self._sight(viewer, run)
+        found = visibility.run
+        return summary(visibility) | {
             "phase": found.status.phase,
-            "error": sight.error,
+            "error": visibility.error,
             "elapsed_seconds": found.status.elapsed_seconds,
             "remaining_seconds": remaining_seconds(found),
             "checkpoints": list(found.checkpoints),
             "saved": found.adapter is not None,
-            "diagnoses": [sight.data(asdict(diagnosis)) for diagnosis in diagnose(found)],
+            "diagnoses": [visibility.data(asdict(diagnosis)) for diagnosis in diagnose(found)],
         }
 
     def steps(self, viewer: Viewer, run: str = "", after: int = 0) -> list:
@@ -70,9 +70,9 @@ class _Api:
 
     def log(self, viewer: Viewer, run: str = "") -> str:
         """The end of the log. A visitor gets it only if the owner has shared it."""
-        sight = self._sight(viewer, run)
-        sight.require_text()
-        return log_text(sight)
+        visibility = self._sight(viewer, run)
+        visibility.require_text()
+        return log_text(visibility)
 
     def ask(self, viewer: Viewer, prompt: str, run: str = "") -> dict:
         """The base and the trained model's replies to a prompt, under the prompt that the run was trained with."""
@@ -81,7 +81,7 @@ class _Api:
         return subject.shown({side.key: side.text for side in sides} | {"weights": sides[-1].detail})
 
 
-def attach(deck: Deck, contests: Contests, events: Events) -> None:
+def attach(deck: DashboardState, contests: Contests, events: Events) -> None:
     api = _Api(deck, contests)
     owned: list[Callable[..., Any]] = [api.start, api.stop, api.resume]
     public: list[Callable[..., Any]] = [api.runs, api.status, api.steps, api.results, api.log, api.ask]

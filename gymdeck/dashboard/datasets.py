@@ -9,8 +9,8 @@ import shutil
 from pathlib import Path
 
 from envs.errors import BadInput
+from training.config.files import read_jsonl
 from training.runs import files
-from training.user_files import read_jsonl
 
 
 def slug(text: str) -> str:

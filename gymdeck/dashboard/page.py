@@ -8,15 +8,15 @@ import gradio as gr
 from gradio.themes import LocalFont, colors, sizes
 
 from gymdeck.dashboard import api
-from gymdeck.dashboard.deck import Deck
-from gymdeck.dashboard.demo.contest import Contests
-from gymdeck.dashboard.demo.tab import DemoTab
-from gymdeck.dashboard.events import Event, Events, Updates, Who
-from gymdeck.dashboard.monitor.tab import MonitorTab
 from gymdeck.dashboard.render import STATIC, note, panel, render
-from gymdeck.dashboard.setup_tab import SetupTab
-from gymdeck.dashboard.training_tab import TrainingTab
-from training.runs import space
+from gymdeck.dashboard.state import DashboardState
+from gymdeck.dashboard.tabs.demo.contest import Contests
+from gymdeck.dashboard.tabs.demo.tab import DemoTab
+from gymdeck.dashboard.tabs.monitor.tab import MonitorTab
+from gymdeck.dashboard.tabs.setup_tab import SetupTab
+from gymdeck.dashboard.tabs.training_tab import TrainingTab
+from gymdeck.dashboard.web.events import Event, Events, Updates, Who
+from training.workers import space
 
 
 def theme() -> gr.themes.Base:
@@ -72,7 +72,7 @@ def theme() -> gr.themes.Base:
     )
 
 
-def build(deck: Deck) -> gr.Blocks:
+def build(deck: DashboardState) -> gr.Blocks:
     with gr.Blocks(title="Gymdeck", analytics_enabled=False, delete_cache=(3600, 6 * 3600)) as blocks:
         _Page(deck, blocks)
     # Gradio keeps a copy of the page for each session, up to 10,000 of them. No handler here depends on one.
@@ -83,7 +83,7 @@ def build(deck: Deck) -> gr.Blocks:
 
 
 class _Page:
-    def __init__(self, deck: Deck, blocks: gr.Blocks) -> None:
+    def __init__(self, deck: DashboardState, blocks: gr.Blocks) -> None:
         self._deck = deck
         contests = Contests(deck)
         header = render("parts", "header", owner=None, access=deck.access, news=())

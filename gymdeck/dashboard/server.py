@@ -21,14 +21,14 @@ from starlette.middleware import Middleware
 from envs import serve
 from envs.errors import BadInput, GymdeckError
 from gymdeck.dashboard import page
-from gymdeck.dashboard.access import COOKIE, SIGNED_IN_SECONDS, Access, Refused
-from gymdeck.dashboard.deck import Deck
-from gymdeck.dashboard.demo.contest import load_for_visitors
-from gymdeck.dashboard.guard import Guard
 from gymdeck.dashboard.render import STATIC
-from gymdeck.dashboard.sight import Sight
-from training.runs.boot import boot
-from training.user_files import MAX_DATA_BYTES
+from gymdeck.dashboard.state import DashboardState
+from gymdeck.dashboard.tabs.demo.contest import load_for_visitors
+from gymdeck.dashboard.visibility import Visibility
+from gymdeck.dashboard.web.access import COOKIE, SIGNED_IN_SECONDS, Access, Refused
+from gymdeck.dashboard.web.guard import Guard
+from training.config.files import MAX_DATA_BYTES
+from training.workers.boot import boot
 
 _PORTS = range(7860, 7960)
 
@@ -43,7 +43,7 @@ def launch(
     """Serves the dashboard until interrupted. `envs` are a user's own, as file.py:Class."""
     on_space = bool(os.environ.get("SPACE_ID"))
     host = (host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if on_space else "127.0.0.1")).strip("[]")
-    deck = Deck(Access(host), runs, envs)
+    deck = DashboardState(Access(host), runs, envs)
     try:
         with _listen(host, port) as listener:
             shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
@@ -77,7 +77,7 @@ def _listen(host: str, port: int | None) -> socket.socket:
     return serve.listen(host, last)
 
 
-def make_server(deck: Deck) -> uvicorn.Server:
+def make_server(deck: DashboardState) -> uvicorn.Server:
     # After each queued event Gradio would summarise the last 10,000 with pandas, for a page that is switched off.
     os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(10**12))
     app = FastAPI(openapi_url=None)
@@ -104,7 +104,7 @@ def make_server(deck: Deck) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def _boot(deck: Deck) -> None:
+def _boot(deck: DashboardState) -> None:
     deck.boot_messages = boot(deck.runs.root)
     for message in deck.boot_messages:
         print(message, flush=True)
@@ -115,7 +115,7 @@ def _boot(deck: Deck) -> None:
             deck.boot_messages.append(f"The Demo's model could not be loaded for visitors. {error}")
 
 
-def _routes(deck: Deck) -> APIRouter:
+def _routes(deck: DashboardState) -> APIRouter:
     router = APIRouter(prefix="/gymdeck")
 
     def answer(request: Request, cookie: str, seconds: int) -> Response:
@@ -140,7 +140,7 @@ def _routes(deck: Deck) -> APIRouter:
     @router.get("/plots/{run}/{name}")
     def plot(request: Request, run: str, name: str) -> Response:
         try:
-            path = Sight(deck.runs.get(run), deck.access.viewer(request)).plots().get(name)
+            path = Visibility(deck.runs.get(run), deck.access.viewer(request)).plots().get(name)
         except GymdeckError:
             path = None
         return FileResponse(path, media_type="image/png") if path else Response(status_code=404)

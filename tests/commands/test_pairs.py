@@ -6,8 +6,8 @@ from envs import registry
 from gymdeck.cli import main
 from tests.envs.serve.serving import served
 from tests.envs.toys import HERE, toy
-from tests.training.test_pairs import run_with
-from training.pairs import pairs_from_env
+from tests.training.data.test_pairs import run_with
+from training.data.pairs import pairs_from_env
 
 
 @pytest.fixture

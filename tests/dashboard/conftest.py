@@ -3,9 +3,11 @@ import shutil
 import pytest
 
 from tests.dashboard import driving, samples
-from tests.publish.hub import TOKEN, ModelHub
-from tests.runs import stand_in
-from training.runs import launch, list_runs, stop
+from tests.training.publish.hub import TOKEN, ModelHub
+from tests.training.workers import stand_in
+from training.runs import list_runs
+from training.workers import launch
+from training.workers.control import stop
 
 
 @pytest.fixture(autouse=True)

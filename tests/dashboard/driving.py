@@ -12,9 +12,9 @@ import requests
 from playwright.sync_api import expect, sync_playwright
 
 from envs.serve import listen
-from gymdeck.dashboard.access import Access
-from gymdeck.dashboard.deck import Deck
 from gymdeck.dashboard.server import make_server
+from gymdeck.dashboard.state import DashboardState
+from gymdeck.dashboard.web.access import Access
 
 PATIENCE_MS = 120_000
 _QUIET = [
@@ -29,7 +29,7 @@ _QUIET = [
 @dataclass
 class Site:
     url: str
-    deck: Deck
+    deck: DashboardState
 
     @property
     def root(self):
@@ -73,7 +73,7 @@ class Site:
 @contextmanager
 def serving(root, envs=(), host="127.0.0.1", **environ):
     """Always listens on loopback. `host` is what the dashboard believes it is bound to."""
-    deck = Deck(Access(host, environ), root, envs)
+    deck = DashboardState(Access(host, environ), root, envs)
     server = make_server(deck)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

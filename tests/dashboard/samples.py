@@ -12,7 +12,7 @@ from envs.attempt import play_script
 from envs.core import End, Episode, Problem, Reply, Step, Turn
 from envs.serve.wire import describe_format
 from training import report
-from training.presets import make_config
+from training.config.presets import make_config
 from training.runs import RunWriter, create
 from training.runs.records import StepRow, WarmStartRow
 

@@ -11,9 +11,9 @@ import requests
 from itsdangerous import TimestampSigner
 
 from envs.errors import BadInput
-from gymdeck.dashboard.access import PASSWORD_HEADER, WRONG_PASSWORDS_A_MINUTE, Access, RateLimit
-from gymdeck.dashboard.deck import Deck
-from gymdeck.dashboard.guard import MAX_VISITOR_BODY
+from gymdeck.dashboard.state import DashboardState
+from gymdeck.dashboard.web.access import PASSWORD_HEADER, WRONG_PASSWORDS_A_MINUTE, Access, RateLimit
+from gymdeck.dashboard.web.guard import MAX_VISITOR_BODY
 from tests.dashboard import samples
 from tests.dashboard.driving import serving
 from tests.envs.remote.servers import global_tally
@@ -179,7 +179,7 @@ def test_the_page_accepts_no_path_to_code_or_data(root, tmp_path):
         assert "odd or even" in site.call("setup_check_env", {"Environment": "toys.py:Parity"})
     assert not marker.exists()
     with pytest.raises(BadInput, match="does not exist"):
-        Deck(Access("127.0.0.1", {}), root, [f"{tmp_path}/absent.py:Mine"])
+        DashboardState(Access("127.0.0.1", {}), root, [f"{tmp_path}/absent.py:Mine"])
 
 
 def test_on_loopback_there_is_no_login_and_other_sites_are_refused(root):

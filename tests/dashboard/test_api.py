@@ -7,7 +7,7 @@ import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 
-from gymdeck.dashboard.demo.contest import ASKS_A_MINUTE, load_for_visitors
+from gymdeck.dashboard.tabs.demo.contest import ASKS_A_MINUTE, load_for_visitors
 from tests.dashboard import samples
 from tests.dashboard.driving import serving
 

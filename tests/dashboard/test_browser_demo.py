@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.dashboard.driving import open_tab, pick, press, serving, visiting
-from training.warm_start.examples import read_examples
+from training.data.examples import read_examples
 
 SOURCE = """
 class Echo:

@@ -8,9 +8,9 @@ from playwright.sync_api import expect
 from envs.core import End, Episode, Problem, Reply, Step, Turn
 from tests.dashboard import samples
 from tests.dashboard.driving import open_tab, pick, points, press, ready, serving, visiting
-from tests.runs.helpers import until
+from tests.training.workers.helpers import until
 from training import report
-from training.presets import command_for, make_config
+from training.config.presets import command_for, make_config
 from training.runs.records import StepRow
 
 HOSTILE = (

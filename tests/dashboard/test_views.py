@@ -13,10 +13,10 @@ import requests
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gymdeck.dashboard.access import Viewer
-from gymdeck.dashboard.monitor import curves, results, status
 from gymdeck.dashboard.render import duration, note, percent, render
-from gymdeck.dashboard.sight import Sight
+from gymdeck.dashboard.tabs.monitor import curves, results, status
+from gymdeck.dashboard.visibility import Visibility
+from gymdeck.dashboard.web.access import Viewer
 from tests.dashboard import samples
 from tests.dashboard.driving import serving
 from tests.envs.remote.servers import global_tally
@@ -119,7 +119,7 @@ def test_text_adds_no_element_or_attribute(pieces):
 def test_unknown_success_is_shown_as_unknown_and_never_as_zero(root):
     writer = samples.begin(root, "a")
     samples.add_steps(writer, 3, fix_rate=None)
-    assert "<dt>Fix rate</dt><dd>unknown</dd>" in status.card(Sight(writer.run, OWNER))
+    assert "<dt>Fix rate</dt><dd>unknown</dd>" in status.card(Visibility(writer.run, OWNER))
     assert "fix_rate" not in json.loads(curves.news([writer.run], {}))["runs"][0]["steps"]["columns"]
 
 
@@ -127,14 +127,14 @@ def test_a_healthy_run_has_no_advice_and_a_failing_one_has_its_evidence(root):
     healthy, failing = samples.begin(root, "healthy"), samples.begin(root, "failing")
     samples.add_steps(healthy, 30)
     samples.add_steps(failing, 30, reward=0.0, fix_rate=0.0, flat_groups=1.0)
-    assert status.advice(Sight(healthy.run, OWNER)) == ""
-    assert "data-code" in status.advice(Sight(failing.run, OWNER))
+    assert status.advice(Visibility(healthy.run, OWNER)) == ""
+    assert "data-code" in status.advice(Visibility(failing.run, OWNER))
 
 
 def test_the_log_shows_a_progress_bars_last_state_and_no_colour_codes(root):
     writer = samples.begin(root, "a")
     (writer.path / "train.log").write_bytes(b"10%\r50%\r100%\r\n\x1b[31mred\x1b[0m\n")
-    assert "<pre>100%\nred</pre>" in status.log(Sight(writer.run, OWNER))
+    assert "<pre>100%\nred</pre>" in status.log(Visibility(writer.run, OWNER))
 
 
 @pytest.mark.parametrize(("seconds", "text"), [(0.2, "0 s"), (59.7, "1 min 00 s"), (3725, "1 h 02 min")])

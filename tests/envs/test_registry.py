@@ -15,7 +15,7 @@ from tests.envs.toys import HERE
 def plugins(tmp_path, monkeypatch):
     """An installed package with three entry points."""
     source = """
-        from envs.payments import Payments
+        from envs.builtin.payments import Payments
 
         class Coin:
             def reset(self, seed): return "Call it."
@@ -70,7 +70,7 @@ def test_a_stored_spec_means_the_same_from_any_folder(monkeypatch):
 
 def test_a_random_script_is_added_only_where_there_is_none():
     assert set(registry.load(f"{HERE}:Parity").scripts) == {"expert", "random"}
-    assert registry.load("payments").scripts["random"].__module__.startswith("envs.payments")
+    assert registry.load("payments").scripts["random"].__module__.startswith("envs.builtin.payments")
 
 
 def test_plugins_load_by_name(plugins):

@@ -5,7 +5,7 @@ import json
 from safetensors.torch import load_file
 
 from training import pipeline
-from training.presets import make_config
+from training.config.presets import make_config
 from training.runs import Run, RunWriter, create
 
 SMALL = {"steps": 2, "groups": 2, "group_size": 2, "warm_start_steps": 0, "eval_episodes": 0}

@@ -14,8 +14,8 @@ from tests.envs.remote.test_openenv import Seeded, stock
 from tests.envs.serve.serving import served
 from tests.training.running import prepared, rows, sides, train, weights
 from training import pipeline, preflight, rollout
+from training.config.presets import make_config
 from training.policy.engine import Engine
-from training.presets import make_config
 from training.runs import Run, RunWriter, Stopped
 
 

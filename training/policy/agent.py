@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 from envs.actions import ActionFormat
 from envs.core import Episode, Reply
+from envs.tokens import Tokens
 from training.config import RunConfig
 from training.policy.decoding import Cursor, Decoding
 from training.policy.engine import Engine
 from training.policy.grammar import Grammar, UncompilableSchema
-from training.policy.tokens import Tokens
 
 _log = logging.getLogger(__name__)
 

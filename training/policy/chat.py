@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from envs.actions import THINK_OPEN
 from envs.core import Transcript
 from envs.errors import BadInput
-from training.policy.tokens import Choice, Tokens
+from envs.tokens import Choice, Tokens
 
 _MARK = "GymdeckMark7c1"
 

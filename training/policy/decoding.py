@@ -11,9 +11,9 @@ import torch
 from envs.actions import THINK_CLOSE, THINK_OPEN
 from envs.core import Reply, key_of
 from envs.errors import GymdeckError
+from envs.tokens import Choice, Tokens
 from training.policy.chat import Chat
 from training.policy.grammar import Grammar, entropies, log_probabilities, only_token
-from training.policy.tokens import Choice, Tokens
 
 
 @dataclass(frozen=True)

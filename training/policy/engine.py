@@ -11,14 +11,14 @@ from torch import Tensor
 
 from envs.core import key_of
 from envs.errors import GymdeckError
-from training.policy.decoder import Decoder, Unsupported
+from envs.tokens import Choice, Tokens
 from training.policy.decoding import Cursor
-from training.policy.drafts import Drafter
 from training.policy.loading import Policy
-from training.policy.plain_sampler import PlainSampler
+from training.policy.plain.sampler import PlainSampler
 from training.policy.scorers import PlainScorer, Scorer, Scores, TreeScorer
-from training.policy.tokens import Choice, Tokens
-from training.policy.tree_sampler import TreeSampler
+from training.policy.tree.decoder import Decoder, Unsupported
+from training.policy.tree.drafts import Drafter
+from training.policy.tree.sampler import TreeSampler
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from training.policy.decoder import Decoder
+from envs.tokens import Tokens
 from training.policy.grammar import entropies, log_probabilities
-from training.policy.tokens import Tokens
-from training.policy.tree import TokenTree, chunks
+from training.policy.tree.decoder import Decoder
+from training.policy.tree.token_tree import TokenTree, chunks
 
 _LOGIT_ROWS = 192
 """Rows of logits alive at once. With a large vocabulary they outweigh everything else."""

@@ -1,4 +1,4 @@
-"""The child's side of `training.model_process`."""
+"""The child's side of `training.policy.model_process`."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ import transformers
 
 from envs.core import Reply
 from envs.errors import BadInput, GymdeckError
-from training.model_process import ModelInfo, Request
 from training.policy import loading
 from training.policy.agent import ModelAgent
 from training.policy.engine import Engine
 from training.policy.loading import Policy
+from training.policy.model_process import ModelInfo, Request
 
 
 class _Host:

@@ -15,13 +15,14 @@ from typing import Any
 
 from envs.core import Transcript
 from envs.errors import BadInput, GymdeckError, unknown
-from training import hardware, report
-from training.pairs import pairs_from_run
+from training import report
+from training.data.pairs import pairs_from_run
+from training.machine import hardware
+from training.machine.children import source_path
 from training.publish.card import write_card
 from training.publish.weights import weights_of
 from training.report import privacy
 from training.runs import EpisodeEntry, Run, files
-from training.runs.launch import source_path
 
 EXPORTS: Mapping[str, str] = MappingProxyType(
     {

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from training.evaluate import trained_weights
 from training.runs import Run, files
+from training.runs.weights import trained_weights
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from training.diagnose import diagnose
 from training.report import markdown, privacy
+from training.report.diagnose import diagnose
 from training.report.scores import (
     BASE,
     BASELINE,

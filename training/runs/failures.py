@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from envs.errors import GymdeckError
-from training import hardware
+from training.machine import hardware
 from training.runs import files
 from training.runs.status import Status
 

@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, TypeVar
 
-FORMAT = 1
 CONFIG = "config.json"
 STATUS = "status.json"
 STEPS = "steps.jsonl"

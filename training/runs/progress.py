@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import get_args
 
 from training.config import warm_start_seconds
-from training.presets import estimate_phases
+from training.machine.estimates import estimate_phases
 from training.runs.reader import Run
 from training.runs.records import Phase
 

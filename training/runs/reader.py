@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from envs.errors import BadInput, unknown
 from training.config import RunConfig
+from training.config.settings import FORMAT
 from training.runs import checkpoints, files
 from training.runs.episodes import EpisodeEntry, EpisodeIndex, Outcome
 from training.runs.failures import explain_death
@@ -42,10 +43,10 @@ def _read_header(path: Path) -> _Header:
         return _Header(damage=f"{path.parent.name!r} is not a run folder: it has no {files.CONFIG}.")
     if not isinstance(stored, dict) or type(stored.get("format")) is not int:
         return _Header(damage=f"The {files.CONFIG} of {path.parent.name!r} is damaged, or is not a Gymdeck run's.")
-    if stored["format"] > files.FORMAT:
+    if stored["format"] > FORMAT:
         return _Header(
             damage=f"The run {path.parent.name!r} has format {stored['format']}, and this Gymdeck reads format "
-            f"{files.FORMAT}. Upgrade Gymdeck to open it."
+            f"{FORMAT}. Upgrade Gymdeck to open it."
         )
     try:
         config = RunConfig.model_validate({key: stored[key] for key in stored if key in RunConfig.model_fields})

@@ -16,6 +16,7 @@ from typing import Any
 from envs.core import Episode
 from envs.errors import BadInput
 from training.config import RunConfig
+from training.config.settings import FORMAT
 from training.runs import checkpoints, files
 from training.runs.episodes import head_of, line_of
 from training.runs.reader import Run
@@ -54,7 +55,7 @@ def create(config: RunConfig, path: str | Path, run_id: str | None = None) -> Ru
     run, now = Run(path), time.time()
     require_empty(run.path)
     files.write_json(run.path / files.STATUS, Status(state="starting", started=now, heartbeat=now).model_dump())
-    header = {"format": files.FORMAT, "id": run_id or new_id(), "created": now, "versions": _versions()}
+    header = {"format": FORMAT, "id": run_id or new_id(), "created": now, "versions": _versions()}
     try:
         files.write_json(run.path / files.CONFIG, header | config.model_dump(mode="json"))
     except OSError:

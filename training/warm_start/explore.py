@@ -14,9 +14,9 @@ from envs.actions import ActionFormat
 from envs.attempt import scripted_reply
 from envs.core import Episode, Problem, Reply, Script, Transcript, key_of
 from envs.errors import InvalidAction
-from training.groups import comparable_rewards
 from training.job import Job
 from training.rollout import Agent, ScriptedAgent
+from training.rollout.groups import comparable_rewards
 
 _RANDOM_TRIES = 6
 _VARIATIONS = (4, 4)
@@ -85,7 +85,7 @@ class Explorer:
     def best_of(self, problems: Sequence[Problem], step: int) -> list[Episode]:
         """For each problem where something did better than something else, the best episode."""
         job, env, asked = self._job, self._job.env, len(problems)
-        if getattr(env, "seeding", None) == "fixed":  # Seeds are ignored, so search harder on the few there are.
+        if env.seeding == "fixed":  # Seeds are ignored, so search harder on the few there are.
             problems = list({(problem.task, problem.level): problem for problem in problems}.values())
         effort = min(_MOST_EFFORT, asked // max(1, len(problems)))
         wander = env.scripts["random"]

@@ -6,8 +6,9 @@ import logging
 from pathlib import Path
 
 from training.job import Job
+from training.runs.weights import weights_of
 from training.warm_start.signal import needs_no_warm_start, why_no_signal
-from training.warm_start.sources import choose, open_source, weights_of
+from training.warm_start.sources import choose, open_source
 from training.warm_start.supervise import supervise
 
 _log = logging.getLogger(__name__)

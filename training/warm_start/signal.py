@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from envs.core import Episode, key_of
-from training.curriculum import first_problem, spread
-from training.evaluate import exam
-from training.groups import is_flat, mean
 from training.job import Job
 from training.report.statistics import paired
 from training.rollout import ScriptedAgent
+from training.rollout.groups import is_flat, mean
+from training.rollout.problems import balanced_problems, evaluation_problems, first_problem
 
 _PROBLEMS = 24
 _FIRST_LOOK = 8
@@ -21,7 +20,7 @@ _GROUPS, _GROUP_SIZE = 8, 4
 def needs_no_warm_start(job: Job) -> bool:
     """Whether the model already beats random play and often succeeds. Rewards that merely vary are not enough."""
     config, agent = job.config, job.agent()
-    entries = exam(job.env, "validation", config.levels, config.task, _PROBLEMS, config.seed)
+    entries = evaluation_problems(job.env, "validation", config.levels, config.task, _PROBLEMS, config.seed)
     model = job.play_shared(agent, entries[:_FIRST_LOOK])
     if mean(episode.fixed for episode in model) == 0:
         return False
@@ -43,7 +42,7 @@ def _beats_random(job: Job, model: Sequence[Episode]) -> bool:
 def why_no_signal(job: Job) -> str | None:
     """Plays a few groups, stopping at the first that could teach something."""
     config, env, agent = job.config, job.env, job.agent()
-    problems = spread(env, "train", config.levels, config.task, _GROUPS, first_problem(config, "signal"))
+    problems = balanced_problems(env, "train", config.levels, config.task, _GROUPS, first_problem(config, "signal"))
     varied, played = False, list[Episode]()
     for at, problem in enumerate(problems):
         group = job.play_shared(agent, [(problem, key_of(config.seed, "signal", at, n)) for n in range(_GROUP_SIZE)])

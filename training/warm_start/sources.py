@@ -12,14 +12,12 @@ from envs import registry
 from envs.actions import ActionFormat, TaggedText
 from envs.core import Environment, Episode, Problem, Transcript, key_of
 from envs.errors import BadInput, unknown
+from envs.tokens import Tokens
 from training.config import RunConfig
-from training.curriculum import first_problem, spread
-from training.evaluate import trained_weights
+from training.data.examples import Example, read_examples
 from training.job import Job
-from training.policy.tokens import Tokens
 from training.rollout import ScriptedAgent
-from training.runs import Run
-from training.warm_start.examples import Example, read_examples
+from training.rollout.problems import balanced_problems, first_problem
 from training.warm_start.explore import Explorer
 
 Source = Callable[[int], list[Tokens]]
@@ -49,12 +47,6 @@ def choose(env: Environment, config: RunConfig) -> tuple[str, str | None]:
     return source, origin
 
 
-def weights_of(path: Path) -> Path:
-    """The weights of the run in `path`. A folder of weights stands for itself."""
-    path = path.expanduser()
-    return trained_weights(Run(path)) if (path / "status.json").is_file() else path
-
-
 def _lender(env: Environment, kind: type, only: str | None = None) -> str | None:
     """A built-in whose expert writes the kind of action that `env` takes."""
     for name in [only] if only else registry.BUILT_IN:
@@ -78,7 +70,7 @@ def open_source(job: Job, source: str, origin: str | None) -> Source:
 
     def problems(env: Environment, levels: Sequence[int] | None, task: str | None, step: int) -> Sequence[Problem]:
         first = first_problem(config, "warm start") + (step - 1) * config.warm_start_batch
-        return job.ranks.share(spread(env, "train", levels, task, config.warm_start_batch, first))
+        return job.ranks.share(balanced_problems(env, "train", levels, task, config.warm_start_batch, first))
 
     def tokens(transcript: Transcript, imitate: Sequence[bool], prompt: str | None = None) -> Tokens:
         whole = agent.chat.demonstration(prompt or job.env.prompt, transcript, imitate)

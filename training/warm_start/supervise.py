@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from envs.errors import GymdeckError
+from envs.tokens import Tokens
 from training.config import warm_start_seconds
-from training.evaluate import exam
-from training.groups import mean
 from training.job import Job
-from training.policy.tokens import Tokens
+from training.rollout.groups import mean
+from training.rollout.problems import evaluation_problems
 from training.runs.records import WarmStartRow
 from training.warm_start.sources import Source
 
@@ -125,6 +125,6 @@ def _preference(job: Job, source: Source) -> _Objective:
 
 def _validate(job: Job) -> tuple[float | None, float | None]:
     config = job.config
-    entries = exam(job.env, "validation", config.levels, config.task, _VALIDATION_PROBLEMS, config.seed)
+    entries = evaluation_problems(job.env, "validation", config.levels, config.task, _VALIDATION_PROBLEMS, config.seed)
     episodes = job.play_shared(job.agent(), entries)
     return mean(episode.reward for episode in episodes), mean(episode.fixed for episode in episodes)

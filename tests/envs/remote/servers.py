@@ -17,8 +17,8 @@ from websockets.sync.server import serve
 
 from envs.attempt import Attempt
 from envs.remote import RemoteOptions
-from envs.remote.detect import detect
-from envs.remote.network import Network
+from envs.remote.detect.server import detect
+from envs.remote.net.network import Network
 
 
 def loopback_only(address, timeout):

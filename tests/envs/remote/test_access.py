@@ -8,8 +8,8 @@ import pytest
 
 from envs.errors import BadInput, Outage, ServerError
 from envs.remote import connect
-from envs.remote.network import Credential
-from envs.remote.transport import Socket, Transport
+from envs.remote.net.network import Credential
+from envs.remote.net.transport import Socket, Transport
 from tests.envs.remote.servers import ONE, Plain, attach, offline, play, rewards, socket_tally, tally_by_id
 
 TOKEN = "planted-secret-123"

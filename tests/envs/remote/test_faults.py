@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from envs.errors import InvalidAction, Outage, ServerError
-from envs.remote.transport import MAX_REPLY_BYTES
+from envs.remote.net.transport import MAX_REPLY_BYTES
 from tests.envs.remote.servers import ONE, Tally, attach, global_tally, play, rewards, socket_tally, tally_by_id
 
 DEEP = b'{"observation":' + b"[" * 10_000 + b"]" * 10_000 + b"}"

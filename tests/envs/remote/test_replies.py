@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envs.errors import ServerError
-from envs.remote.catalogue import read_catalogue
-from envs.remote.replies import Reading, complaint
+from envs.remote.detect.catalogue import read_catalogue
+from envs.remote.dialects.replies import Reading, complaint
 from envs.remote.view import View
 from tests.envs.remote.documents import documents
 

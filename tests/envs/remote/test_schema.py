@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field, RootModel, ValidationError, create_model
 
 from envs.actions import TaggedText
 from envs.remote import RemoteOptions
-from envs.remote.prompt import action_format
-from envs.remote.schema import from_description, from_examples, sample, simplify
-from envs.remote.served import declared_format
+from envs.remote.dialects.prompt import action_format
+from envs.remote.dialects.schema import from_description, from_examples, sample, simplify
+from envs.remote.dialects.served import declared_format
 from tests.envs.remote.documents import documents
 
 

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from fastapi import FastAPI, Response, WebSocket
 
 from envs.errors import BadInput, ServerError
-from envs.remote.tls import socket_context
+from envs.remote.net.tls import socket_context
 from tests.envs.remote.servers import ONE, Tally, attach, loopback_only, offline, play, rewards, running
 
 HOST = "ada-env.hf.space"

@@ -16,7 +16,7 @@ from envs.actions import JsonAction
 from envs.attempt import play_script
 from envs.errors import BadInput, GymdeckError
 from envs.serve import wire
-from envs.user import load_class
+from envs.user.classes import load_class
 from tests.envs.serve.serving import served
 from tests.envs.toys import Constant, result, toy
 

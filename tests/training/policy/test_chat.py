@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from envs.actions import TaggedText
 from envs.core import Transcript
+from envs.tokens import Tokens
 from tests import tiny
 from tests.training.parts import Chatter, play, tokens_of, trainable
 from training.policy.chat import Chat
 from training.policy.decoding import Cursor, Decoding
 from training.policy.engine import Engine
-from training.policy.tokens import Tokens
-from training.trl_bridge import Rollout, trl_rows
+from training.rl.trl_bridge import Rollout, trl_rows
 
 CHATML = ("<|im_start|>", "<|im_end|>", "<|endoftext|>")
 LLAMA = ("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|end_of_text|>")

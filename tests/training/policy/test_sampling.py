@@ -8,6 +8,7 @@ from scipy.stats import chisquare
 from envs.actions import JsonAction
 from envs.core import End, Episode, Problem, Step
 from envs.errors import GymdeckError
+from envs.tokens import Choice, Tokens
 from tests import tiny
 from tests.training.parts import (
     SIDES,
@@ -22,12 +23,11 @@ from tests.training.parts import (
     trainable,
 )
 from tests.training.policy.test_chat import tokenizer_of
-from training import footprint
 from training.config import RunConfig
+from training.machine import footprint
 from training.policy.agent import ModelAgent
 from training.policy.decoding import Cursor, Decoding
 from training.policy.engine import Engine
-from training.policy.tokens import Choice, Tokens
 
 
 def sample(engine, contexts, tokens, first_key=0, **decoding):

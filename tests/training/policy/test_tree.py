@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from training.policy.drafts import Drafter
-from training.policy.tree import TokenTree, attention_blocks, chunks
+from training.policy.tree.drafts import Drafter
+from training.policy.tree.token_tree import TokenTree, attention_blocks, chunks
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=150)
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=10), min_size=1, max_size=10)

@@ -1,0 +1,1 @@
+"""The five built-in environments, and the sandbox that runs model-written Python for them."""

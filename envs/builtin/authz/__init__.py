@@ -1,0 +1,48 @@
+"""Find and repair an access-control bug in a small generated app."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from envs.builtin.authz.problems import LEVELS
+from envs.builtin.authz.scripts import at_random, expert
+from envs.builtin.authz.session import AuthzSession
+from envs.builtin.authz.source import FAMILIES
+from envs.builtin.authz.tools import TOOLS
+from envs.builtin.sandbox import Limits, Sandbox
+from envs.core import Environment, Options, Problem, Session
+
+__all__ = ["Authz", "AuthzOptions"]
+
+
+class AuthzOptions(Options):
+    outcome_only: bool = Field(False, description="Pay 1 for a fixed app, and nothing else.")
+
+
+class Authz(Environment):
+    options_model = AuthzOptions
+    options: AuthzOptions
+    quick_settings = {"levels": [0], "max_turns": 3, "max_new_tokens": 80}  # noqa: RUF012
+
+    name = "authz"
+    summary = "Find and patch an access-control bug in a small web app, judged on hidden users."
+    instructions = (
+        "Make the app obey its policy: diagnose the bug, then patch it. "
+        "require(ok) answers 403 unless ok. pick(body, *keys) keeps those keys."
+    )
+    action_format = TOOLS
+    tasks = FAMILIES
+    levels = tuple(range(len(LEVELS)))
+    max_turns = max(level.turns for level in LEVELS)
+    reply_tokens = 128
+    scripts = {"expert": expert, "random": at_random}  # noqa: RUF012
+
+    def __init__(self, options: Options | None = None) -> None:
+        super().__init__(options)
+        self._sandbox = Sandbox(Limits(seconds=0.1))
+
+    def open(self, problem: Problem) -> Session:
+        return AuthzSession(problem, self._sandbox, self.options.outcome_only)
+
+    def close(self) -> None:
+        self._sandbox.close()

@@ -1,5 +1,0 @@
-"""Route card payments: pick a gateway, screen for fraud, and decide whether to retry."""
-
-from envs.payments.environment import Payments
-
-__all__ = ["Payments"]

@@ -1,0 +1,1 @@
+"""Finding out what a server speaks and means. It is done once, when connecting."""

@@ -1,0 +1,218 @@
+"""Finds the observation, reward, end and success in a server's reply, wherever it put them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from envs.errors import ServerError
+from envs.remote.dialects.schema import as_dict, as_list, is_number
+
+ID_KEYS = ("session_id", "episode_id", "env_id", "game_id", "sessionId", "episodeId")
+MAX_REWARD = 1e12
+_OBSERVATION_KEYS = ("observation", "obs", "state", "initial_observation", "next_state")
+_BESIDE_OBSERVATION = ("instructions", "instruction", "task_description", "prompt", "goal", "metadata")
+_DONE_KEYS = ("done", "terminated", "truncated", "is_done")
+_TOTAL_KEYS = ("step_reward", "value", "reward", "total", "score", "final_reward")
+_RUNNING = re.compile(r"cumulative|running|(total|episode|current)_(reward|score)")
+_SUCCESS_KEYS = ("fixed", "solved", "is_solved", "is_success", "task_success")
+_LOOSE_SUCCESS_KEYS = ("success", "correct", "is_correct", "passed", "won")
+"""Beside an observation these often mean only that a call worked, so they count in `info`, `metadata` and `reward`."""
+_WON = ("win", "won", "solved", "fixed", "resolved", "success", "succeeded", "passed", "correct")
+_LOST = ("lose", "lost", "loss", "failed", "failure", "fail", "incorrect", "timeout", "draw")
+_PLAYING = ("playing", "in_progress", "ongoing")
+
+
+def _flag(value: Any) -> bool:
+    return value.strip().lower() in ("true", "yes", "1", *_WON) if isinstance(value, str) else bool(value)
+
+
+def _number(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not abs(number) <= MAX_REWARD:
+        raise ServerError(f"The server sent the reward {str(value)[:40]!r}, not a usable number. Fix its grader.")
+    return number
+
+
+def _figures(value: Any) -> dict[str, float]:
+    return {name: float(item) for name, item in as_dict(value).items() if is_number(item)}
+
+
+class Reading:
+    """One reply to a reset or a step."""
+
+    def __init__(self, raw: Any) -> None:
+        if isinstance(raw, list) and len(raw) in (2, 4, 5) and isinstance(raw[-1], dict):
+            # Gym's tuples: (observation, info) from reset, and two forms from step.
+            names = ("observation", "reward", "terminated", "truncated")[: len(raw) - 1]
+            raw = dict(zip((*names, "info"), raw, strict=True))
+        self.raw: dict[str, Any] = raw if isinstance(raw, dict) else {"observation": raw}
+        self._key = next((key for key in _OBSERVATION_KEYS if self.raw.get(key) is not None), None)
+        if self._key == "state" and not isinstance(self.raw["state"], dict | list) and self._has_other_fields():
+            self._key = None  # One field among others, such as "state": "running".
+        self._inner = as_dict(self.raw[self._key]) if self._key else self.raw
+        notes = (self.raw.get("metadata"), self._inner.get("metadata"), self.raw.get("info"), self._inner.get("info"))
+        self._notes = [note for note in notes if isinstance(note, dict)]
+
+    def _has_other_fields(self) -> bool:
+        return bool(self.raw.keys() - {"state", "reward", "info", *_BESIDE_OBSERVATION, *_DONE_KEYS, *ID_KEYS})
+
+    def find(self, keys: Iterable[str]) -> tuple[str, Any] | tuple[None, None]:
+        """The first of `keys` that the reply has, at the top, in its notes or in its observation, and its value."""
+        for key in keys:
+            for holder in (self.raw, *self._notes, self._inner):
+                if holder.get(key) is not None:
+                    return key, holder[key]
+        return None, None
+
+    @property
+    def observation(self) -> Any:
+        if self._key is None:
+            return self.raw
+        seen = self.raw[self._key]
+        beside = {key: self.raw[key] for key in _BESIDE_OBSERVATION if self.raw.get(key) and key not in self._inner}
+        return beside | (seen if isinstance(seen, dict) else {"observation": seen})
+
+    @property
+    def output(self) -> str | None:
+        """The whole observation as text, from servers that give one."""
+        return next((at["output"] for at in (self.raw, self._inner) if isinstance(at.get("output"), str)), None)
+
+    @property
+    def episode_id(self) -> str | int | None:
+        value = self.find(ID_KEYS)[1]
+        return value if isinstance(value, str | int) and value != "" else None
+
+    @property
+    def counter(self) -> float | None:
+        value = self.find(("step_count", "step_number", "steps_taken", "current_step"))[1]
+        return value if is_number(value) else None
+
+    @property
+    def done(self) -> bool:
+        for holder in (self.raw, self._inner, as_dict(self.raw.get("reward"))):
+            if flags := [holder[key] for key in _DONE_KEYS if holder.get(key) is not None]:
+                return any(map(_flag, flags))
+        return False
+
+    @property
+    def reason(self) -> str | None:
+        value = self.find(("termination_reason", "done_reason"))[1]
+        return value[:200] if isinstance(value, str) and self.done else None
+
+    def _reward(self) -> Any:
+        places = ((self.raw, "step_reward"), (self.raw, "reward"), (self._inner, "reward"))
+        found = next((holder[key] for holder, key in places if holder.get(key) is not None), None)
+        return self.raw.get("score") if found is None and "reward" not in self.raw else found
+
+    @property
+    def scored(self) -> bool:
+        return self._reward() is not None
+
+    @property
+    def reward(self) -> float:
+        reward = self._reward()
+        while isinstance(reward, dict):
+            total = next((key for key in _TOTAL_KEYS if reward.get(key) is not None), None)
+            if total is None and "total_reward" in reward:
+                total = "total_reward"
+            if total is None:
+                return math.fsum(_loose_parts(reward).values())
+            reward = reward[total]
+        if len(as_list(reward)) == 1:
+            reward = reward[0]
+        return 0.0 if reward is None else _number(reward)
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """Named parts of the reward, only where they do add up to it."""
+        reward = as_dict(self._reward())
+        names = ("parts", "breakdown", "components", "reward_breakdown", "reward_components")
+        named = [holder.get(name) for holder in (reward, *self._notes) for name in names]
+        loose = {name: value for name, value in reward.items() if name not in _TOTAL_KEYS and not _RUNNING.search(name)}
+        for parts in map(_figures, (*named, loose)):
+            if parts and math.isclose(math.fsum(parts.values()), self.reward, abs_tol=1e-6):
+                return parts
+        return {}
+
+    @property
+    def measures(self) -> dict[str, float]:
+        return next((_figures(note["measures"]) for note in self._notes if "measures" in note), {})
+
+    @property
+    def running_totals(self) -> list[float]:
+        holders = (self.raw, self._inner, as_dict(self._reward()), *self._notes)
+        return [value for holder in holders for name, value in _figures(holder).items() if _RUNNING.search(name)]
+
+    def success(self, field: str | None = None) -> bool | None:
+        """The server's own verdict, or None. `field` is a dotted path, with `=word` where it holds a status."""
+        if field:
+            return self._success_at(field)
+        if any(note.get("fixed_known") is False for note in self._notes):
+            return None
+        for holder in (*self._notes, as_dict(self._reward())):
+            for key in (*_SUCCESS_KEYS, *_LOOSE_SUCCESS_KEYS):
+                if isinstance(holder.get(key), bool):
+                    return holder[key]
+        for holder in (self.raw, self._inner):
+            for key in _SUCCESS_KEYS:
+                if isinstance(holder.get(key), bool):
+                    return holder[key]
+        # A status at the very top is the request's, not the episode's.
+        for holder in (*self._notes, self._inner if self._key else {}):
+            for key in ("status", "outcome", "result", "game_status", "termination_reason"):
+                word = holder[key].lower() if isinstance(holder.get(key), str) else None
+                if word in _PLAYING or (self.done and word in _WON + _LOST):
+                    return word in _WON
+        return None
+
+    def _success_at(self, field: str) -> bool | None:
+        path, equals, word = (part.strip() for part in field.partition("="))
+        for value in (self.raw, self._inner, *self._notes):
+            found: Any = value
+            for name in path.split("."):
+                found = as_dict(found).get(name)
+            if found is not None:
+                if equals:
+                    return str(found).lower() == word.lower()
+                return found >= 1 if is_number(found) else _flag(found)
+        return None
+
+
+def _loose_parts(reward: dict[str, Any]) -> dict[str, float]:
+    parts = {
+        name: _number(value)
+        for name, value in reward.items()
+        if isinstance(value, int | float) and not isinstance(value, bool) and not _RUNNING.search(name)
+    }
+    inner = next((value for value in reward.values() if isinstance(value, dict)), None)
+    if parts or not reward:
+        return parts
+    if inner is None:
+        raise ServerError(f"The server's reward has no figure for this step, only {sorted(reward)[:8]}. Add a `value`.")
+    return _loose_parts(inner)
+
+
+def complaint(body: Any, text: str = "") -> str:
+    """What a refusal says, in one short line for an agent to read."""
+    body = as_dict(body)
+    detail = body.get("errors") or body.get("detail") or body.get("error") or body.get("message") or text
+    if isinstance(detail, dict):
+        detail = detail.get("message") or detail
+    if isinstance(detail, list):
+        detail = "; ".join(map(_field_error, detail[:4]))
+    # Pydantic's text quotes the input and links to its manual, which only costs tokens.
+    detail = re.sub(r"\[type=.*|For further information visit \S+", "", str(detail)[:2000])
+    return " ".join(detail.encode(errors="replace").decode().split())[:300]
+
+
+def _field_error(error: Any) -> str:
+    if not isinstance(error, dict):
+        return str(error)
+    where = ".".join(str(part) for part in as_list(error.get("loc")) if part != "body")
+    return f"{where}: {error.get('msg')}" if where else str(error.get("msg", error))

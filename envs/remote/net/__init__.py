@@ -1,0 +1,1 @@
+"""Bytes to and from a server: addresses, trust, and requests with limits."""

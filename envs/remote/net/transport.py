@@ -1,0 +1,377 @@
+"""HTTP requests and WebSockets with limits on time, size and nesting. Nothing here sends anything twice."""
+
+from __future__ import annotations
+
+import json
+import logging
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from http.client import HTTPConnection, HTTPException
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+from requests.cookies import RequestsCookieJar
+from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
+from websockets.sync.client import connect
+
+from envs.errors import Outage, ServerError
+from envs.remote.net.address import is_loopback
+from envs.remote.net.network import Credential, Network, origin
+from envs.remote.net.tls import authorities, socket_context
+
+MAX_REPLY_BYTES = 4 * 2**20
+MAX_DEPTH = 64
+_MAX_REDIRECTS = 4
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_RETRY_AFTER = 600.0
+_KEEP_ALIVE_SECONDS = 1.8
+"""Servers close idle connections from 2 s on. A step sent just then would be lost, so older ones are not reused."""
+_NETWORK_ERRORS = (OSError, HTTPException, urllib3.exceptions.HTTPError)
+_TOO_LONG = f"The server sent a reply of more than {MAX_REPLY_BYTES // 2**20} MB. Make its observations smaller."
+
+
+class NoSocket(ServerError):
+    """The server answered, and has no WebSocket at that path."""
+
+
+class Late(Outage):
+    """No whole reply came in the time allowed."""
+
+
+def decode(text: str) -> Any:
+    """The JSON value of `text`, or None if it has none. Raises ServerError where it is nested too deeply."""
+    too_deep = ServerError(f"The server sent JSON nested more than {MAX_DEPTH} levels deep. Flatten its replies.")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:
+        return None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return value
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep
+
+
+def _retry_after(header: str | None) -> float | None:
+    try:
+        seconds = float(header or "")
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(header or "").timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return None
+    return min(seconds, _MAX_RETRY_AFTER) if seconds > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    headers: Mapping[str, str]
+    text: str
+    json: Any
+    url: str
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    def raise_for_gateway(self) -> None:
+        """Raises for the answers that come from in front of the environment, and say nothing about an action."""
+        if code := self.headers.get("ngrok-error-code"):
+            raise Outage(f"The ngrok tunnel is offline or over its quota ({code[:40]}). Start it again.")
+        wait = _retry_after(self.headers.get("retry-after"))
+        if self.status == 429:
+            raise Outage("The server is limiting the rate of requests (429).", 5.0 if wait is None else wait)
+        if self.status == 408 or self.status > 501:
+            raise Outage(f"The server is unavailable ({self.status}). Check that it is running.", wait)
+        if self.status in (401, 407):
+            raise ServerError(f"The server refused access ({self.status}). Give its token, or a `Name: value` header.")
+
+
+@dataclass(frozen=True)
+class Transport:
+    """How to reach one server."""
+
+    base: str
+    timeout: float
+    credential: Credential | None
+    network: Network
+
+    def headers(self, url: str) -> dict[str, str]:
+        headers = {"User-Agent": "gymdeck", "ngrok-skip-browser-warning": "1"}
+        return headers | (self.credential.headers_for(url) if self.credential else {})
+
+    def scrub(self, text: str) -> str:
+        return self.credential.scrub(text) if self.credential else text
+
+    def proxy(self, url: str) -> str | None:
+        _, host, port = origin(url)
+        if is_loopback(host):
+            return None
+        proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url))
+        if proxy:
+            with suppress(socket.gaierror):  # Behind a proxy, names may resolve only there.
+                self.network.allowed(host, port)
+        return proxy and (proxy if "://" in proxy else f"http://{proxy}")
+
+    def follow(self, url: str, location: str) -> str:
+        try:
+            target = urljoin(url, location.replace("ws", "http", 1) if location.startswith("ws") else location)
+            scheme, host, _ = origin(target)
+            host.encode("idna")
+        except ValueError:
+            scheme = host = ""
+        if not host or scheme not in ("https", origin(url)[0]):
+            raise ServerError(
+                "The server redirects to an address that is malformed or less secure. Paste its final one."
+            )
+        return target
+
+    def lost(self, error: BaseException | None, late: bool = False) -> ServerError:
+        """Describes a failure without the library's own text, which can quote headers."""
+        causes: list[BaseException] = []
+        while error is not None and error not in causes:
+            causes.append(error)
+            error = error.__cause__ or error.__context__
+        if late or any(isinstance(cause, TimeoutError) for cause in causes):
+            return Late(f"The server gave no whole reply in {self.timeout:g} s. If it is slow, raise `timeout`.")
+        if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
+            return ServerError("The server's certificate is not trusted. Name its authority's file in SSL_CERT_FILE.")
+        if any(isinstance(cause, ssl.SSLError) and "WRONG_VERSION" in str(cause) for cause in causes):
+            return ServerError("The server does not speak https. Begin its address with http://.")
+        if any(isinstance(cause, socket.gaierror) for cause in causes):
+            return Outage("The server's host name was not found. Check its spelling, and the network.")
+        port = origin(self.base)[2]
+        if any(isinstance(cause, ConnectionRefusedError) for cause in causes):
+            return Outage(f"Nothing is listening on the server's port {port}. Start the server, or check the address.")
+        return Outage("The connection to the server was lost. Check that it is running.")
+
+
+class _Wire:
+    """One connection at a time, which a timer can cut. Socket time-outs restart at every byte; this does not."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._handle: socket.socket | None = None
+        self._late = False
+        self.dials = 0
+
+    def dial(self, host: str, port: int) -> socket.socket:
+        self.release()
+        self.dials += 1
+        sock = self._transport.network.open(host, port, self._transport.timeout)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._handle = sock.dup()  # TLS takes the original away.
+        if self._late:
+            self._cut()
+        return sock
+
+    def release(self) -> None:
+        if self._handle:
+            self._handle.close()
+
+    def _cut(self) -> None:
+        self._late = True
+        if self._handle:
+            with suppress(OSError):
+                self._handle.shutdown(socket.SHUT_RDWR)
+
+    @contextmanager
+    def deadline(self, seconds: float | None = None) -> Iterator[None]:
+        self._late = False
+        timer = threading.Timer(seconds or self._transport.timeout, self._cut)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        except (*_NETWORK_ERRORS, WebSocketException) as error:
+            if isinstance(error, ConnectionClosed) and error.sent and error.sent.code == 1009:
+                raise ServerError(_TOO_LONG) from None
+            raise self._transport.lost(error, self._late) from None
+        finally:
+            timer.cancel()
+        if self._late:  # A reply with no stated length looks whole when it is cut.
+            raise self._transport.lost(None, late=True)
+
+
+class _Adapter(HTTPAdapter):
+    """Makes requests dial through a Wire."""
+
+    def __init__(self, wire: _Wire) -> None:
+        super().__init__(pool_connections=1, pool_maxsize=1)
+        self._wire = wire
+
+    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
+        pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
+        if "ConnectionCls" not in vars(pool):
+            wire, plain = self._wire, pool.ConnectionCls
+
+            class Guarded(plain):  # type: ignore[valid-type,misc]
+                def _new_conn(self) -> socket.socket:
+                    return wire.dial(self.host, self.port)
+
+            pool.ConnectionCls = Guarded
+        return pool
+
+
+class Line:
+    """Requests to one server, one at a time, over a kept-alive connection."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._wire = _Wire(transport)
+        self._adapter = _Adapter(self._wire)
+        self._cookies = RequestsCookieJar()
+        self._lock = threading.RLock()
+        self._alive_until = 0.0
+        self.broken = False
+        """Whether the server has dropped a connection that it had promised to keep, as a restart does."""
+
+    def get(self, path: str) -> Answer:
+        return self.request("GET", path)
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        query: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> Answer:
+        url = self._transport.base + path
+        with self._lock, self._wire.deadline(timeout):
+            for _ in range(_MAX_REDIRECTS + 1):
+                all_headers = {"Accept": "application/json", **(headers or {}), **self._transport.headers(url)}
+                answer = self._send(requests.Request(method, url, all_headers, json=body, params=query))
+                # Only 307 and 308 promise that a POST was not acted on.
+                if answer.status not in (_REDIRECTS if method == "GET" else (307, 308)):
+                    return answer
+                url, query = self._transport.follow(url, answer.headers.get("location", "")), None
+        raise ServerError("The server redirects in a circle. Paste its final address.")
+
+    def _send(self, request: requests.Request) -> Answer:
+        # Not through a Session: that reads the whole body of a redirect, however long, and consults ~/.netrc.
+        kept = time.monotonic() < self._alive_until
+        if not kept:
+            self.close()
+        self._alive_until, dials, url = 0.0, self._wire.dials, str(request.url)
+        request.cookies = self._cookies
+        proxy = self._transport.proxy(url)
+        response = self._adapter.send(
+            request.prepare(), True, self._transport.timeout, authorities(), proxies={"all": proxy} if proxy else {}
+        )
+        self.broken |= kept and self._wire.dials != dials
+        with response:
+            body = bytearray()
+            for chunk in response.iter_content(2**16):
+                body += chunk
+                if len(body) > MAX_REPLY_BYTES:
+                    raise ServerError(_TOO_LONG)
+        self._cookies.update(response.cookies)
+        closing = response.raw.version < 11 or response.headers.get("connection", "").lower() == "close"
+        if not closing and response.status_code < 500 and response.status_code not in _REDIRECTS:
+            self._alive_until = time.monotonic() + _KEEP_ALIVE_SECONDS
+        text = self._transport.scrub(body.decode("utf-8-sig", errors="replace"))
+        return Answer(response.status_code, response.headers, text, decode(text), url)
+
+    def close(self) -> None:
+        with self._lock:
+            pools = self._adapter.poolmanager.pools
+            for key in pools.keys():  # noqa: SIM118 - this container refuses plain iteration
+                pools[key].close()
+            self._adapter.close()
+            self._wire.release()
+
+
+class Socket:
+    """A WebSocket that carries JSON. Once it fails it stays failed."""
+
+    def __init__(self, transport: Transport, path: str) -> None:
+        self._transport = transport
+        self._wire = _Wire(transport)
+        self._stack = ExitStack()
+        self._stack.callback(self._wire.release)
+        try:
+            with self._wire.deadline():
+                self._socket = self._open(transport.base + path)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, url: str) -> Any:
+        for _ in range(_MAX_REDIRECTS + 1):
+            try:
+                return self._stack.enter_context(self._handshake(url))
+            except (InvalidStatus, InvalidURI, ValueError) as error:
+                # The library will not follow a redirect on a socket of ours, and raises while handling it.
+                refusal = error if isinstance(error, InvalidStatus) else error.__context__
+                if not isinstance(refusal, InvalidStatus):
+                    raise NoSocket("its handshake was malformed") from None
+                status = refusal.response.status_code
+                headers = {name.lower(): value for name, value in refusal.response.headers.raw_items()}
+            if status not in _REDIRECTS:
+                Answer(status, headers, "", None, url).raise_for_gateway()
+                raise NoSocket(f"the handshake was answered with {status}")
+            url = self._transport.follow(url, headers.get("location", ""))
+        raise NoSocket("it redirects in a circle")
+
+    def _handshake(self, url: str) -> Any:
+        scheme, host, port = origin(url)
+        return connect(
+            url.replace("http", "ws", 1),
+            sock=self._dial(url, host, port),
+            ssl=socket_context() if scheme == "https" else None,
+            additional_headers=self._transport.headers(url),
+            open_timeout=self._transport.timeout,
+            # Pings keep proxies from closing the socket. A server busy in a step may not answer them, and need not.
+            ping_timeout=None,
+            close_timeout=1,
+            max_size=MAX_REPLY_BYTES,
+            max_queue=2,
+            compression=None,  # One read of compressed frames can unpack to many times the limit.
+            # The library's own logger prints request headers at debug level.
+            logger=logging.Logger("silent", logging.CRITICAL + 1),
+        )
+
+    def _dial(self, url: str, host: str, port: int) -> socket.socket:
+        proxy = self._transport.proxy(url)
+        if not proxy:
+            sock = self._wire.dial(host, port)
+        else:
+            if urlsplit(proxy).scheme != "http":
+                raise NoSocket("only an http:// proxy can carry it")
+            sock = self._wire.dial(*origin(proxy)[1:])
+            tunnel: Any = HTTPConnection(host, port)
+            tunnel.set_tunnel(host, port, HTTPAdapter().proxy_headers(proxy))
+            tunnel.sock = sock
+            tunnel._tunnel()
+        sock.settimeout(None)
+        return sock
+
+    def ask(self, message: Any, timeout: float | None = None, copies: int = 1) -> Any:
+        """Sends `copies` of a message, and reads one reply."""
+        with self._wire.deadline(timeout):
+            # A server at capacity says so and closes before our first message, so read even if sending fails.
+            with suppress(ConnectionClosed):
+                for _ in range(copies):
+                    self._socket.send(json.dumps(message))
+            reply = self._socket.recv()
+        return decode(self._transport.scrub(reply if isinstance(reply, str) else reply.decode(errors="replace")))
+
+    def close(self) -> None:
+        with suppress(ServerError), self._wire.deadline(2):
+            self._stack.close()

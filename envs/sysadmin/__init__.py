@@ -1,5 +1,0 @@
-"""Fix a broken Linux machine from a user's complaint, one shell command a turn."""
-
-from envs.sysadmin.environment import Sysadmin
-
-__all__ = ["Sysadmin"]

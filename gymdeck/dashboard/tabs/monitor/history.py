@@ -1,0 +1,138 @@
+"""The History view: every run, and what can be done to the chosen one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+from envs.errors import BadInput
+from gymdeck.dashboard.render import known, note, panel, render
+from gymdeck.dashboard.state import DashboardState
+from gymdeck.dashboard.tabs.monitor.publish import pack_run
+from gymdeck.dashboard.tabs.monitor.results import agents_in
+from gymdeck.dashboard.visibility import Visibility, share, short_name
+from gymdeck.dashboard.web.access import Viewer
+from gymdeck.dashboard.web.events import Event, Events, Updates, Who
+from training.runs import Run
+from training.workers import control
+
+_COLUMNS = ("name", "state", "env", "model", "steps", "reward", "fix_rate", "chosen")
+
+
+@lru_cache(maxsize=4096)
+def _row(*values: Any) -> str:
+    return render("monitor", "history_row", **dict(zip(_COLUMNS, values, strict=True)))
+
+
+def summary(visibility: Visibility) -> dict[str, Any]:
+    run = visibility.run
+    if run.damage:
+        return {"name": run.name, "state": "damaged"}
+    status, config = run.status, run.config
+    agents = agents_in(run.results or {})
+    trained: Any = next((agent.scores["all"] for agent in agents if agent.kind == "trained"), {})
+    return {
+        "name": run.name,
+        "state": status.state,
+        "env": visibility.env,
+        "model": short_name(config.model),
+        "step": status.step,
+        "steps": config.steps,
+        "reward": trained["total_reward"] if known(trained.get("total_reward")) else None,
+        "fix_rate": trained["fix_rate"] if known(trained.get("fix_rate")) else None,
+    }
+
+
+class HistoryView:
+    def __init__(self, deck: DashboardState, chosen: gr.Dropdown) -> None:
+        self._deck, self._chosen = deck, chosen
+        with gr.Row(elem_classes="actions"):
+            self.reuse = gr.Button("Reuse its settings")
+            self._download = gr.Button("Download its folder")
+            self._delete = gr.Button("Delete")
+        self._message = panel(name="history-message")
+        with gr.Row(elem_classes="actions", visible=False) as self._question:
+            self._confirm = gr.Button("Yes, delete it", variant="stop")
+            self._cancel = gr.Button("Keep it")
+        self._doomed = gr.Textbox(label="doomed", visible=False)
+        self._file = gr.File(label="The run's folder, without checkpoints", visible=False, interactive=False)
+        self.table = panel(name="history")
+        self.share = gr.Checkbox(
+            label="Let visitors read this run's log and transcripts", visible=not deck.access.local
+        )
+        with gr.Accordion("Options for Resume", open=False, elem_classes="fold"):
+            self._budget = gr.Textbox(label="Token budget", info="Lower it if memory ran out.", placeholder="unchanged")
+            self._checkpointing = gr.Checkbox(label="Turn activation checkpointing on")
+            self._env_changed = gr.Checkbox(label="Go on although the environment's file has been edited")
+        self.resume_inputs = [self._budget, self._checkpointing, self._env_changed]
+        self.controls = [self.reuse, self._download, self._delete, self.share]
+
+    def wire(self, events: Events) -> None:
+        asking = [self._question, self._doomed, self._file, self._message]
+        owned: dict[str, Any] = {"inputs": [self._chosen], "outputs": asking, "errors": self._message}
+        events.on([self.table.click], self.choose, Who.ANYONE, outputs=[self._chosen])
+        events.on([self._download.click], self.download, Who.OWNER, **owned)
+        events.on([self._delete.click], self.ask_to_delete, Who.OWNER, **owned)
+        events.on([self._cancel.click, self._chosen.input, self.table.click], self.withdraw, Who.ANYONE, outputs=asking)
+        events.on(
+            [self._confirm.click],
+            self.delete,
+            Who.OWNER,
+            inputs=[self._doomed],
+            outputs=[*asking, self._chosen],
+            errors=self._message,
+        )
+        events.on(
+            [self.share.input], self.set_shared, Who.OWNER, inputs=[self._chosen, self.share], errors=self._message
+        )
+
+    def rows(self, everything: Sequence[Run], chosen: str, viewer: Viewer) -> str:
+        rows = []
+        for run in everything:
+            row = summary(Visibility(run, viewer)) | {"chosen": run.name == chosen}
+            if "step" in row:  # A live run's step is left out, or the whole table would be sent at every step.
+                row["steps"] = (
+                    "\N{HORIZONTAL ELLIPSIS}" if run.stored_status.live else f"{row['step']} of {row['steps']}"
+                )
+            rows.append(_row(*(row.get(column, "") for column in _COLUMNS)))
+        return render("monitor", "history", rows=Markup("".join(rows)))
+
+    def resume_options(self, event: Event) -> tuple[dict[str, Any], bool]:
+        changes = {"token_budget": event.text(self._budget), "activation_checkpointing": event[self._checkpointing]}
+        return {name: value for name, value in changes.items() if value}, bool(event[self._env_changed])
+
+    def choose(self, event: Event) -> Updates:
+        return {self._chosen: event.picked} if event.picked else {}
+
+    def withdraw(self, event: Event) -> Updates:
+        hidden = {self._question: gr.update(visible=False), self._file: gr.update(visible=False)}
+        return hidden | {self._doomed: "", self._message: ""}
+
+    def download(self, event: Event) -> Updates:
+        archive = pack_run(self._deck, self._deck.run(event.text(self._chosen)))
+        return self.withdraw(event) | {self._file: gr.update(value=str(archive), visible=True)}
+
+    def ask_to_delete(self, event: Event) -> Updates:
+        run = self._deck.run(event.text(self._chosen))
+        if run.status.live:
+            raise BadInput(f"The run {run.name} is {run.status.state}. Stop it before deleting it.")
+        question = f"Delete {run.name}, with its weights, checkpoints and results? This cannot be undone."
+        # The name is kept with the question, so that the answer cannot fall on a run chosen since.
+        return {
+            self._question: gr.update(visible=True),
+            self._doomed: run.name,
+            self._message: note(question, "warning"),
+        }
+
+    def delete(self, event: Event) -> Updates:
+        run = self._deck.runs.get(event.text(self._doomed))
+        control.delete(run)
+        return self.withdraw(event) | {self._chosen: "", self._message: note(f"Deleted {run.name}.", "good")}
+
+    def set_shared(self, event: Event) -> Updates:
+        share(self._deck.run(event.text(self._chosen)), bool(event[self.share]))
+        return {self._message: ""}

@@ -1,0 +1,185 @@
+"""The Monitor's layout, and its tick. A tick sends only what differs from what the page says it shows."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+import gradio as gr
+
+from envs.errors import BadInput
+from gymdeck.dashboard.render import digest, note, panel, render
+from gymdeck.dashboard.state import DashboardState
+from gymdeck.dashboard.tabs.monitor import curves, results, status
+from gymdeck.dashboard.tabs.monitor.episodes import EpisodesView
+from gymdeck.dashboard.tabs.monitor.history import HistoryView
+from gymdeck.dashboard.tabs.monitor.publish import PublishView
+from gymdeck.dashboard.visibility import Visibility, is_shared
+from gymdeck.dashboard.web.events import Event, Events, Updates, Who
+from training.runs import Run
+
+TICK_SECONDS = 2.0
+_MOST_OVERLAID = 7
+
+
+def _table(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(text), dict):
+            return found
+    return {}
+
+
+class MonitorTab:
+    def __init__(self, deck: DashboardState) -> None:
+        self._deck = deck
+        with gr.Row(elem_classes=["bottom", "picker"]):
+            # Runs come and go, so a name is checked when it is used and not against this page's list.
+            self.chosen = gr.Dropdown([], label="Run", allow_custom_value=True, scale=4, min_width=280, elem_id="run")
+            self._others = gr.Dropdown(
+                [], label="Compare with", multiselect=True, allow_custom_value=True, scale=4, elem_id="others"
+            )
+            self._stop = gr.Button("Stop", variant="stop", visible=False, scale=0, min_width=96, elem_id="stop-run")
+            self._resume = gr.Button("Resume", variant="primary", visible=False, scale=0, min_width=96)
+            self._refresh = gr.Button("Refresh", scale=0, min_width=96)
+        self.message = panel(name="monitor-message")
+        self._status = panel(name="status")
+        self.advice = panel(name="advice")
+        with gr.Tabs(elem_id="views") as self.views:
+            with gr.Tab("Curves", id="curves", render_children=True):
+                self._curves = curves.board()
+                self._differences = panel(name="differences")
+                self._log = panel(name="log")
+            with gr.Tab("Episodes", id="episodes", render_children=True) as self._episodes_tab:
+                self._episodes = EpisodesView(deck, self.chosen)
+            with gr.Tab("Results", id="results", render_children=True):
+                self._results = panel(name="results")
+            with gr.Tab("Publish", id="publish", render_children=True):
+                self._publish = PublishView(deck, self.chosen)
+            with gr.Tab("History", id="history", render_children=True):
+                self.history = HistoryView(deck, self.chosen)
+        self._seen, self._held = gr.Textbox(label="seen", visible=False), gr.Textbox(label="held", visible=False)
+        self._timer = gr.Timer(TICK_SECONDS)
+        self.controls = [*self._publish.controls, *self.history.controls]
+
+    def wire(self, events: Events, opened: Sequence[Any]) -> None:
+        panels = [self._status, self.advice, self._curves, self._differences, self._log, self._results]
+        inputs = [self.chosen, self._others, self._seen, self._held]
+        # One listener for every cause, taken in turn, so that a slow reply about one run never lands on another.
+        events.on(
+            [
+                *opened,
+                self._curves.expand,
+                self._timer.tick,
+                self._refresh.click,
+                self.chosen.change,
+                self._others.change,
+            ],
+            self.tick,
+            Who.ANYONE,
+            inputs=inputs,
+            outputs=[
+                *inputs[:3],
+                *panels,
+                self._stop,
+                self._resume,
+                self.history.table,
+                self.history.share,
+            ],
+            js=f"(run, others, seen) => [run, others, seen, {curves.HELD}]",
+            trigger_mode="always_last",
+            queue=False,
+            frequent=True,
+        )
+        events.on([self._stop.click], self.stop, Who.OWNER, inputs=[self.chosen], errors=self.message)
+        events.on(
+            [self._resume.click],
+            self.resume,
+            Who.OWNER,
+            inputs=[self.chosen, *self.history.resume_inputs],
+            errors=self.message,
+        )
+        self.chosen.change(None, outputs=self.message, js="() => ''")
+        self._episodes.wire(events, self._episodes_tab.select, self._refresh.click)
+        self._publish.wire(events)
+        self.history.wire(events)
+
+    def tick(self, event: Event) -> Updates:
+        everything = self._deck.runs.all()
+        by_name = {run.name: run for run in everything}
+        updates: Updates = {}
+        name = event.text(self.chosen)
+        if not name and everything:  # Nothing is chosen, so there is no selection to move.
+            name = next((run for run in everything if run.stored_status.live), everything[0]).name
+            updates[self.chosen] = gr.update(value=name)
+        run = by_name.get(name)
+        others = [by_name.get(str(other)) for other in (event[self._others] or ())[:_MOST_OVERLAID]]
+        shown = [each for each in dict.fromkeys([run, *others]) if each and run and not (each.damage or run.damage)]
+        visibilities = [Visibility(each, event.viewer) for each in shown]
+
+        owned = visibilities[0].run if visibilities and event.viewer.owner else None
+        wanted: Updates = {
+            self.chosen: gr.update(choices=list(by_name)),
+            self._others: gr.update(choices=[other for other in by_name if other != name]),
+            self._stop: gr.update(visible=bool(owned and owned.status.live)),
+            self._resume: gr.update(visible=bool(owned and status.can_resume(owned))),
+            self._status: status.card(visibilities[0]) if visibilities else self._absent(name, run, event),
+            self.advice: status.advice(visibilities[0]) if visibilities else "",
+            self._differences: status.differences(visibilities),
+            self._log: status.log(visibilities[0]) if visibilities else "",
+            self._results: _results(visibilities[0]) if visibilities else "",
+            self.history.table: self.history.rows(everything, name, event.viewer),
+            self.history.share: bool(run and is_shared(run)),
+        }
+        seen = _table(event.text(self._seen))
+        now = {str(index): digest(str(value)) for index, value in enumerate(wanted.values())}
+        for (component, value), key in zip(wanted.items(), now, strict=True):
+            if seen.get(key) != now[key]:
+                updates[component] = updates[component] | value if component in updates else value
+        if now != seen:
+            updates[self._seen] = json.dumps(now)
+        if (held := _table(event.text(self._held))) and (rows := curves.news(shown, held)):
+            updates[self._curves] = rows
+        return updates
+
+    def _absent(self, name: str, run: Run | None, event: Event) -> str:
+        if run and run.damage:
+            return note(run.damage if event.viewer.owner else "This run's folder cannot be read.", "error")
+        if name:
+            return render(
+                "parts", "empty", title=f"There is no run named {name[:80]}", hint="Choose one from the list."
+            )
+        hint = "Press Start in Training, and its curves will grow here." if event.viewer.owner else "Come back later."
+        return render("monitor", "no_runs", hint=hint)
+
+    def stop(self, event: Event) -> Updates:
+        self._deck.stop(event.text(self.chosen))
+        return {self.message: ""}
+
+    def resume(self, event: Event) -> Updates:
+        if not (name := event.text(self.chosen)):
+            raise BadInput("Choose a run to resume.")
+        self._deck.resume(self._deck.run(name), *self.history.resume_options(event))
+        return {self.message: ""}
+
+
+def _results(visibility: Visibility) -> str:
+    run = visibility.run
+    if not run.config.eval_episodes:
+        why = "This run has no evaluation: its eval_episodes is 0."
+    else:
+        why = (
+            "The base model's appear as soon as it has been scored." if run.status.live else "The run ended before any."
+        )
+    return results.view(visibility.results(), _addresses(visibility), why)
+
+
+def _addresses(visibility: Visibility) -> Sequence[tuple[str, str]]:
+    addresses = []
+    for name, path in visibility.plots().items():
+        with suppress(OSError):
+            address = f"gymdeck/plots/{quote(visibility.run.name)}/{quote(name)}?{path.stat().st_mtime_ns}"
+            addresses.append((path.stem.replace("_", " "), address))
+    return addresses

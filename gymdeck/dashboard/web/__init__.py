@@ -1,0 +1,1 @@
+"""Who may do what on the page, and every workaround that Gradio needs."""

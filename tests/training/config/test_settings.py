@@ -1,0 +1,187 @@
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from envs import registry
+from envs.errors import BadInput
+from gymdeck.cli import main
+from training.config import RunConfig
+from training.config.presets import PRESETS, command_for, flag_of, make_config
+from training.machine.estimates import estimate_seconds
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "name", "value"),
+    [
+        ("Learning-Rate", "1e-5", "learning_rate", 1e-5),
+        ("groupSize", " 4 ", "group_size", 4),
+        ("--MAX TURNS", 3.0, "max_turns", 3),
+        ("steps", "1e3", "steps", 1000),
+        ("engine", "Plain", "engine", "plain"),
+        ("loss_type", "Dr-GRPO", "loss_type", "dr_grpo"),
+        ("precision", "bfloat16", "precision", "bf16"),
+        ("thinking", "Yes", "thinking", True),
+        ("activation_checkpointing", "auto", "activation_checkpointing", None),
+        ("levels", "2, 0", "levels", (0, 2)),
+        ("levels", "0-2", "levels", (0, 1, 2)),
+        ("levels", "[1]", "levels", (1,)),
+        ("levels", 1, "levels", (1,)),
+        ("levels", "all", "levels", None),
+        ("lora_targets", "q_proj, v_proj", "lora_targets", ("q_proj", "v_proj")),
+        ("report_to", "none", "report_to", ()),
+        ("curriculum_mix", "0.1 0.8 0.1", "curriculum_mix", (0.1, 0.8, 0.1)),
+        ("env", " API_Testing ", "env", "api-testing"),
+        ("wandb_run_name", 2026, "wandb_run_name", "2026"),
+    ],
+)
+def test_settings_are_read_as_people_write_them(key, written, name, value):
+    assert getattr(make_config({key: written}), name) == value
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"learnin_rate": 1}, "Did you mean 'learning_rate'"),
+        ({"group_size": 1}, "at least 2, because"),
+        ({"steps": True}, "steps: must be a number"),
+        ({"steps": 2.5}, "steps"),
+        ({"learning_rate": float("nan")}, "finite"),
+        ({"learning_rate": "0,001"}, "learning_rate.*'0,001'"),
+        ({"steps": 1, "Steps": 2}, "given twice"),
+        ({"engine": "fast"}, "'tree' or 'plain'"),
+        ({"env": "sysadmn"}, "Did you mean 'sysadmin'"),
+        ({"env_options": {"nonsense": 1}}, "Unknown environment option"),
+        ({"env": "http://127.0.0.1:1", "env_options": {"token": "x"}}, "Unknown environment option"),
+        ({"env_options": "a=1"}, "table of options"),
+        ({"promote_at": 0.3}, "demote_at must be below"),
+        ({"curriculum_mix": [1, 1, 1]}, "add up to 1"),
+        ({"curriculum": "schedule", "levels": [0, 1], "unlock_steps": [5, 9]}, "one step for each level"),
+        ({"unlock_steps": [9, 5]}, "or fall"),
+        ({"warm_start": "sft"}, "warm_start_from must name"),
+        ({"full_finetune": True, "load_in_4bit": True}, "cannot be trained"),
+        ({"max_new_tokens": 5000}, "below max_context"),
+        ({"groups": 3, "processes": 2}, "multiple of processes"),
+        ({"push_to": "https://example.org/a"}, "OWNER/NAME"),
+    ],
+)
+def test_a_bad_setting_is_named_with_its_remedy(given, words):
+    with pytest.raises(BadInput, match=words):
+        make_config(given)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://me:planted@example.org",
+        "me:planted@localhost:8000",
+        "wss://planted@example.org/ws",
+        "https://example.org/?token=planted",
+        "example.org/web?a=1&API_KEY=planted",
+        "https://example.org/?__sign=planted",
+        "https://example.org/#access_token=planted",
+    ],
+)
+def test_a_url_with_a_credential_is_refused_and_not_repeated(url):
+    with pytest.raises(BadInput, match="GYMDECK_ENV_TOKEN") as refusal:
+        make_config({"env": url})
+    assert "planted" not in str(refusal.value)
+
+
+def test_an_ordinary_url_is_kept():
+    assert make_config({"env": "http://localhost:8000/web?theme=dark"}).env == "http://localhost:8000/web?theme=dark"
+
+
+def test_what_is_given_beats_the_environment_which_beats_the_preset(monkeypatch):
+    monkeypatch.setattr(registry.built_in("authz"), "quick_settings", {"max_turns": 5, "levels": (1,)})
+    assert make_config({"env": "authz", "max_turns": None, "task": ""}).max_turns == 5
+    assert make_config({"env": "authz", "max_turns": 2}).max_turns == 2
+    assert make_config({"env": "authz", "preset": "gpu"}).max_turns is None
+    assert make_config({"preset": "GPU"}).groups == PRESETS["gpu"]["groups"]
+    assert make_config({"processes": 3}).groups % 3 == 0
+
+
+def test_lengths_that_suit_the_easiest_levels_are_not_forced_on_harder_ones():
+    assert make_config({"env": "sysadmin", "levels": 1}).max_turns == make_config({"env": "sysadmin"}).max_turns == 2
+    for levels in ("0-3", "all"):
+        assert make_config({"env": "sysadmin", "levels": levels}).max_turns is None
+
+
+def test_quick_goes_by_the_clock_unless_someone_has_counted_its_steps():
+    assert make_config({"env": "http://127.0.0.1:1"}).train_minutes
+    assert make_config({"env": "http://127.0.0.1:1", "steps": 500}).train_minutes is None
+    assert make_config({"env": "sysadmin"}).train_minutes is None
+
+
+def test_paths_are_stored_whole_so_that_a_run_resumes_from_anywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "game.py").touch()
+    config = make_config({"model": "model", "env": "game.py:Game"})
+    assert (config.model, config.env) == (f"{tmp_path}/model", f"{tmp_path}/game.py:Game")
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(
+    st.sampled_from(list(RunConfig.model_fields)),
+    st.recursive(
+        st.none() | st.booleans() | st.integers() | st.floats() | st.text("019.-e, [xN:/@\0", max_size=6),
+        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2) | st.integers(), inner),
+        max_leaves=4,
+    ),
+)
+def test_any_value_gives_a_config_that_survives_storage_or_a_refusal(name, value):
+    try:
+        config = make_config({name: value})
+    except BadInput:
+        return
+    assert RunConfig.model_validate_json(config.model_dump_json()) == config
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        *({"env": name} for name in registry.BUILT_IN),
+        {"levels": [2], "max_turns": 2},
+        {"env": "authz", "steps": 60},
+        {"env": "authz", "steps": 5, "warm_start_steps": 100, "train_minutes": 5},
+        {"preset": "gpu", "processes": 4, "grammar": False, "activation_checkpointing": True, "report_to": "wandb"},
+        {"processes": 3, "levels": "all", "max_turns": "auto", "wandb_run_name": "-it's; $(x)", "beta": 1e-7},
+        {"env": "http://127.0.0.1:1", "env_options": {"instructions": "1", "reset_args": {"A b": [1]}}, "task": "x"},
+    ],
+)
+def test_the_equivalent_command_gives_the_same_config(given, capsys):
+    config = make_config(given)
+    assert main([*shlex.split(command_for(config))[1:], "--dry-run"]) == 0
+    assert json.loads(capsys.readouterr().out) == config.model_dump(mode="json")
+
+
+def test_more_work_and_larger_models_are_estimated_to_take_longer():
+    small = estimate_seconds(RunConfig(model="nobody/model-135M"))
+    assert estimate_seconds(RunConfig(model="nobody/model-135M", steps=1000)) > small
+    assert estimate_seconds(RunConfig(model="nobody/model-7B")) > small
+
+
+def test_the_manual_lists_every_setting_with_its_default_and_every_command():
+    page = (ROOT / "docs" / "settings.md").read_text()
+    rows = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", page.partition("\n## Settings")[2].partition("\n## ")[0], re.M))
+    expected = {}
+    for name, value in RunConfig().model_dump(mode="json").items():
+        shown = "" if value in (None, [], {}) else f"`{json.dumps(value)}`"
+        expected[name] = f"{shown} | {RunConfig.model_fields[name].description}"
+    assert rows == expected
+    for module in (ROOT / "gymdeck" / "commands").glob("[a-z]*.py"):
+        assert f"`gymdeck {module.stem}" in page
+
+
+def test_every_setting_is_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert {flag_of(name) for name in RunConfig.model_fields} <= flags

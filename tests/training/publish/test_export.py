@@ -1,0 +1,96 @@
+import json
+import re
+
+import pytest
+
+from envs.core import Reply, Step, Turn
+from envs.errors import BadInput, GymdeckError
+from gymdeck.cli import main
+from tests.training.report.made_up import PROMPT, empty_run, episode, lost, score
+from training.data.examples import read_examples
+from training.publish import EXPORTS, available, export
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_every_part_is_exported_and_merged_weights_compute_what_the_adapter_does(finished, tmp_path, monkeypatch):
+    import torch
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "training").mkdir()
+    (tmp_path / "training" / "__init__.py").write_text("raise SystemExit('the wrong package')")
+    finished.add_episodes("grpo", 7, [(0, episode(0, False, start="From https://tunnel.example.test/reset"))])
+    assert available(finished.run) == list(EXPORTS)
+    assert main(["export", "run", "--what", "all"]) == 0
+    out = tmp_path / "run-export"
+    assert len(rows_of(out / "episodes.jsonl")) == len(finished.run.episodes())
+    assert (out / "report" / "plots" / "reward_comparison.png").exists()
+    assert read_examples(out / "sft.jsonl", "sft") and read_examples(out / "pairs.jsonl", "dpo")
+    assert not [path for path in out.rglob("*") if path.is_file() and b"example.test" in path.read_bytes()]
+
+    monkeypatch.chdir(out)
+    adapter, merged = {}, {}
+    for folder, names in (("adapter", adapter), ("merged", merged)):
+        exec(re.search(r"```python\n(.*?)```", (out / folder / "README.md").read_text(), re.DOTALL)[1], names)
+    assert "PeftModel" not in merged and not (out / "merged" / "adapter_config.json").exists()
+    wanted = adapter["model"](**adapter["inputs"]).logits
+    torch.testing.assert_close(merged["model"](**merged["inputs"]).logits, wanted, atol=1e-3, rtol=1e-3)
+    with adapter["model"].disable_adapter():
+        assert (adapter["model"](**adapter["inputs"]).logits - wanted).abs().max() > 0.1
+
+
+def test_sft_data_is_the_clean_successes_of_training_once_each(tmp_path):
+    writer = empty_run(tmp_path / "run")
+    writer.write_json("environment.json", {"prompt": PROMPT})
+    stumbling = episode(1, True)
+    stumbling.turns.insert(0, Turn(Reply("what?"), Step("Invalid"), valid=False))
+    groups = [
+        [episode(0, True), episode(0, True), episode(0, False, 5.0), lost(0)],
+        [stumbling],
+        [episode(2, None, 0.25, reply="poor"), episode(2, None, 0.5, reply="best")],
+        [episode(3, None, 0.5, reply="flat"), episode(3, None, 0.5, reply="also flat")],
+    ]
+    writer.add_episodes("grpo", 1, [(at, played) for at, group in enumerate(groups) for played in group])
+    score(writer, "trained_model", [episode(9, True)])
+    chats = [row["messages"] for row in rows_of(*export(writer.path, tmp_path / "out", ["sft"]))]
+    assert [[message["content"] for message in chat] for chat in chats] == [
+        [PROMPT, "Alert 0", "<bash>mend</bash>"],
+        [PROMPT, "Alert 2", "best"],
+    ]
+
+
+def test_an_export_replaces_only_an_earlier_export(finished, tmp_path, no_charts):
+    for _ in range(2):
+        assert export(finished.path, tmp_path / "out", ["report", "sft"])[1] == tmp_path / "out" / "sft.jsonl"
+    (tmp_path / "out" / "pairs.jsonl").write_text("mine")
+    for to, part in ((tmp_path / "out", "pairs"), (finished.path, "adapter"), (finished.path, "episodes")):
+        with pytest.raises(BadInput, match="not from an earlier export"):
+            export(finished.path, to, [part])
+    assert (tmp_path / "out" / "pairs.jsonl").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("what", "words"),
+    [
+        (["report", "adapter"], "no trained weights"),
+        (["report", "sft"], "No SFT data"),
+        (["pairs"], "No pairs"),
+        (["episodes"], "no episodes"),
+        (["adaptor"], "Did you mean 'adapter'"),
+        ([], "Choose something"),
+    ],
+)
+def test_what_cannot_be_exported_is_explained_and_nothing_is_left(tmp_path, what, words):
+    writer = empty_run(tmp_path / "run")
+    assert available(writer.run) == ["report"]
+    with pytest.raises(BadInput, match=words):
+        export(writer.path, tmp_path / "out", what)
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_merge_that_fails_says_why(finished, tmp_path):
+    (finished.path / "adapter" / "adapter_model.safetensors").write_bytes(b"torn")
+    with pytest.raises(GymdeckError, match=r"could not be merged.*is damaged"):
+        export(finished.path, tmp_path / "out", ["merged"])

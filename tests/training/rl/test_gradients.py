@@ -1,0 +1,212 @@
+"""Both engines give the update that stock GRPOTrainer gives on the same episodes."""
+
+import inspect
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOTrainer
+
+from envs.actions import JsonAction
+from tests import tiny
+from tests.training.parts import Chatter, gradient, play, relative_error, shake, tokens_of, trainable
+from training.config import RunConfig
+from training.policy.engine import Engine
+from training.rl.trainer import grpo_arguments
+from training.rl.trl_bridge import EngineTrainer, Rollout, trl_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*rollout_func")
+
+
+class Gradients(TrainerCallback):
+    def __init__(self, policy):
+        self.policy, self.seen = policy, []
+
+    def on_pre_optimizer_step(self, *args, **more):
+        self.seen.append(gradient(self.policy))
+
+
+def arguments(policy, folder, **settings):
+    settings = {"steps": 1, "groups": 2, "group_size": 4, "max_grad_norm": 1e9, "max_new_tokens": 6, **settings}
+    return grpo_arguments(RunConfig(**settings), policy, folder)
+
+
+def drift(policy, beta):
+    """Move the policy away from the reference that the trainer has just copied."""
+    if beta:
+        shake(policy, 0.02, seed=1)
+        with torch.no_grad():
+            policy.model.get_decoder().norm.weight.mul_(
+                1.1 if policy.model.get_decoder().norm.weight.requires_grad else 1
+            )
+
+
+def ours(model, folder, name="tree", budget=1024, noise=0.05, checkpointing=False, **settings):
+    policy = trainable(model, noise, full_finetune=settings.get("full_finetune", False))
+    engine, watch, rollouts = Engine(policy, name, budget, checkpointing=checkpointing), Gradients(policy), []
+    assert engine.name == name, engine.fallback
+
+    def collect(step):
+        episodes = play(engine, Chatter(), temperature=settings.get("temperature", 1))
+        rollouts.extend(Rollout(tokens_of(episode), episode.reward, False) for episode in episodes)
+        return rollouts
+
+    trainer = EngineTrainer(engine, arguments(policy, folder, **settings), collect, callbacks=[watch])
+    drift(policy, settings.get("beta"))
+    engine.weights_changed()
+    trainer.train()
+    return watch.seen, rollouts
+
+
+def stock(model, folder, rollouts, noise=0.05, **settings):
+    policy = trainable(model, noise, full_finetune=settings.get("full_finetune", False))
+    watch = Gradients(policy)
+    trainer = GRPOTrainer(
+        policy.model,
+        reward_funcs=lambda reward, **columns: reward,
+        args=arguments(policy, folder, **settings),
+        train_dataset=Dataset.from_dict({"prompt": ["", ""]}),
+        processing_class=policy.tokenizer,
+        rollout_func=lambda prompts, trainer: trl_rows(rollouts, policy.chat().end_of_turn),
+        callbacks=[watch],
+    )
+    drift(policy, settings.get("beta"))
+    trainer.train()
+    return watch.seen
+
+
+def assert_same_gradients(model, folder, name="tree", budget=1024, checkpointing=False, **settings):
+    found, rollouts = ours(model, folder, name, budget, checkpointing=checkpointing, **settings)
+    for mine, theirs in zip(found, stock(model, folder, rollouts, **settings), strict=True):
+        assert relative_error(mine, theirs) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(("beta", "budget"), [(0, 1024), (0, 16), (0.3, 1024), (0.3, 100)])
+def test_the_tree_matches_stock_trl(tmp_path, kind, beta, budget):
+    assert_same_gradients(tiny.build(tmp_path / "model", kind), tmp_path, budget=budget, beta=beta)
+
+
+@pytest.mark.parametrize(("beta", "budget"), [(0, 1024), (0.3, 64)])
+def test_the_tree_matches_stock_trl_on_the_real_model(real_model, tmp_path, beta, budget):
+    assert_same_gradients(real_model, tmp_path, budget=budget, beta=beta, noise=0.01)
+
+
+@pytest.mark.parametrize("name", ["tree", "plain"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"loss_type": "grpo", "budget": 100},
+        {"loss_type": "bnpo", "scale_rewards": "batch", "beta": 0.2},
+        {"loss_type": "dr_grpo", "scale_rewards": "none", "temperature": 0.7},
+        {"loss_type": "cispo", "checkpointing": True},
+        {"full_finetune": True, "beta": 0.2, "budget": 100},
+    ],
+    ids=str,
+)
+def test_loss_options_keep_their_meaning(tiny_model, tmp_path, name, settings):
+    assert_same_gradients(tiny_model, tmp_path, name, **settings)
+
+
+def test_clipping_acts_on_a_second_update_as_in_stock_trl(tiny_model, tmp_path):
+    settings = {"steps": 2, "iterations": 2, "learning_rate": 1e-3, "lr_schedule": "constant"}
+    clipped, rollouts = ours(tiny_model, tmp_path, epsilon=0.05, **settings)
+    free, _ = ours(tiny_model, tmp_path, epsilon=100, **settings)
+    assert relative_error(clipped[1], free[1]) > 0.1
+    assert relative_error(clipped[1], stock(tiny_model, tmp_path, rollouts, epsilon=0.05, **settings)[1]) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gemma3_text"])
+def test_gemma_beyond_its_window_falls_back_and_matches(tmp_path, kind):
+    model = tiny.build(tmp_path / "model", kind, sliding_window=8)
+    assert "whole context" in Engine(trainable(model)).fallback
+    assert_same_gradients(model, tmp_path, "plain")
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("granite", {"residual_multiplier": 0.9}), ("gpt2", {}), ("olmo2", {})])
+def test_the_self_check_catches_a_model_that_only_looks_like_llama(tmp_path, kind, settings):
+    engine = Engine(trainable(tiny.build(tmp_path, kind, **settings)))
+    assert engine.name == "plain"
+    assert "Using the plain engine" in engine.fallback
+    assert all(episode.turns for episode in play(engine, Chatter()))
+
+
+@pytest.mark.parametrize("name", ["tree", "plain"])
+def test_with_a_grammar_the_gradient_is_that_of_a_naive_masked_softmax(tiny_model, name):
+    env = Chatter()
+    fields = {"pick": {"enum": ["left", "less", "right"]}, "why": {"type": "string", "maxLength": 3}}
+    env.action_format = JsonAction(
+        {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}, "a pick"
+    )
+    policy = trainable(tiny_model)
+    engine = Engine(policy, name, budget=100)
+    rows = [tokens_of(episode) for episode in play(engine, env, max_new_tokens=48, temperature=0.8)]
+    weights = [
+        torch.randn(len(row.choices), generator=torch.Generator().manual_seed(at)) for at, row in enumerate(rows)
+    ]
+    engine.backward(rows, weights, 0.8)
+    found = gradient(policy)
+
+    policy.model.zero_grad()
+    for row, row_weights in zip(rows, weights, strict=True):
+        logits = policy.model(torch.tensor([row.ids])).logits[0] / 0.8
+        for choice, weight in zip(row.choices, row_weights, strict=True):
+            bits = np.frombuffer(choice.allowed, np.uint8)
+            allowed = [token for token in range(logits.shape[1]) if bits[token // 8] >> token % 8 & 1]
+            assert 1 < len(allowed) < logits.shape[1]
+            before = logits[choice.position - 1]
+            logprob = before[row.ids[choice.position]] - before[allowed].logsumexp(0)
+            assert logprob.item() == pytest.approx(choice.logprob, abs=1e-4)
+            (weight * logprob).backward(retain_graph=True)
+    assert relative_error(found, gradient(policy)) < 1e-4
+
+
+def train_on(policy, engine, folder, rewards, flat=False):
+    rows = [tokens_of(episode) for episode in play(engine, Chatter(), groups=1, size=len(rewards))]
+    rollouts = [Rollout(row, reward, flat) for row, reward in zip(rows, rewards, strict=True)]
+    watch = Gradients(policy)
+    args = arguments(policy, folder, groups=1, group_size=len(rewards), learning_rate=1e-3)
+    before = [scores.logprobs.sum().item() for scores in engine.score(rows)]
+    computed = engine.scorer.computed
+    EngineTrainer(engine, args, lambda step: rollouts, callbacks=[watch]).train()
+    computed = engine.scorer.computed - computed
+    after = [scores.logprobs.sum().item() for scores in engine.score(rows)]
+    return [new - old for old, new in zip(before, after, strict=True)], watch.seen[0], computed
+
+
+@pytest.mark.parametrize("name", ["tree", "plain"])
+def test_an_update_raises_the_probability_of_the_better_episode(tiny_model, tmp_path, name):
+    policy = trainable(tiny_model)
+    (worse, better), _, _ = train_on(policy, Engine(policy, name), tmp_path, [0.0, 1.0])
+    assert worse < 0 < better
+
+
+@pytest.mark.parametrize("name", ["tree", "plain"])
+def test_a_flat_group_costs_nothing_and_gives_a_zero_gradient(tiny_model, tmp_path, name):
+    policy = trainable(tiny_model)
+    changes, grad, computed = train_on(policy, Engine(policy, name), tmp_path, [0.7] * 7, flat=True)
+    assert (changes, grad.count_nonzero(), computed) == ([0] * 7, 0, 0)
+
+
+def test_an_unscored_episode_is_left_out_of_its_groups_baseline(tiny_model, tmp_path):
+    gradients = []
+    for rewards in ([1.0, 2.0], [1.0, 2.0, None]):
+        policy = trainable(tiny_model)
+        gradients.append(train_on(policy, Engine(policy), tmp_path, rewards)[1])
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.9999
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("_generate_and_score_completions", ["inputs"]),
+        ("_get_per_token_logps_and_entropies", ["model", "input_ids", "attention_mask", "logits_to_keep"]),
+        ("_save_checkpoint", ["model", "trial"]),
+    ],
+)
+def test_the_private_names_of_trl_that_we_rely_on_have_not_moved(name, parameters):
+    advice = f"TRL has changed GRPOTrainer.{name}. Bring training/rl/trl_bridge.py in line with it."
+    assert hasattr(GRPOTrainer, name), advice
+    assert list(inspect.signature(getattr(GRPOTrainer, name)).parameters)[1 : len(parameters) + 1] == parameters, advice

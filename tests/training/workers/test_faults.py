@@ -1,0 +1,15 @@
+import random
+
+from benchmarks import faults
+from training.workers import launch, worker
+
+
+def test_a_real_run_killed_during_a_save_and_mid_step_resumes_to_the_unbroken_weights(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(launch, "WORKER", worker.__name__)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    config = faults.small_config(tiny_model, steps=12)
+    reference = faults.unbroken(config, tmp_path / "unbroken")
+    kills = faults.break_run(config, tmp_path / "broken", ["save", "grpo"], reference, random.Random(0))
+    assert len(kills) == 2 and kills[0].during_save and all(kill.checkpoint for kill in kills)

@@ -1,0 +1,230 @@
+"""Config files and JSONL data, read as people and their editors write them."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from envs import registry
+from envs.errors import BadInput
+from training.config.names import name_settings
+from training.config.settings import FORMAT
+
+MAX_CONFIG_BYTES = 256 * 2**10
+MAX_DATA_BYTES = 512 * 2**20
+MAX_DEPTH = 32
+MAX_CONFIG_VALUES = 100_000
+
+_RUN_HEADER = ("format", "id", "created", "versions")
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _read_text(path: Path, limit: int) -> str:
+    try:
+        if path.stat().st_size > limit:
+            raw = None
+        else:
+            with path.open("rb") as file:
+                raw = file.read(limit + 1)  # A pipe or a device has no size.
+    except (OSError, ValueError) as error:
+        raise BadInput(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    if raw is None or len(raw) > limit:
+        raise BadInput(f"{path} is larger than {limit // 2**10:,} KiB, the most that is read.")
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise BadInput(f"{path} is not UTF-8 text. Save the file as UTF-8.")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    # Copied from a chat or a README with its fence. The lines keep their numbers.
+    if (fence := re.match(r"(\s*+)```\w*", text)) and text.rstrip().endswith("\n```"):
+        return fence[1] + text.rstrip()[fence.end() : -3]
+    return text
+
+
+def _check_size(data: Any, most: float = float("inf")) -> None:
+    """Counts as it goes, since a few lines of YAML aliases can stand for a billion values."""
+    waiting, seen = [(data, 1)], 0
+    while waiting:
+        value, depth = waiting.pop()
+        if isinstance(value, dict | list | tuple):
+            seen += len(value)
+            if depth > MAX_DEPTH:
+                raise RecursionError
+            if seen > most:
+                raise ValueError(f"it holds more than {most:,} values")
+            waiting += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+
+
+def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    table: dict[Any, Any] = {}
+    for key, value in pairs:
+        if table.setdefault(key, value) is not value and table[key] != value:
+            raise ValueError(f"{key!r} is given twice, with different values")
+    return table
+
+
+class _Yaml(yaml.SafeLoader):
+    """Numbers as YAML 1.2 reads them: 1e-5 is a number, 010 is ten, and 1:30 and dates are text."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode) and node.style is None:
+            if re.fullmatch(r"[-+]?[0-9]+", node.value):
+                return int(node.value)
+            if re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+", node.value):
+                return float(node.value)
+            if node.tag.endswith(":timestamp") or ":" in node.value:
+                return node.value
+        return super().construct_object(node, deep)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        scalars = [(key, value) for key, value in node.value if isinstance(key, yaml.ScalarNode)]
+        _without_repeats((key.value, value.value) for key, value in scalars if key.value != "<<")
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        if len(node.value) > MAX_CONFIG_VALUES:
+            raise ValueError(f"it holds more than {MAX_CONFIG_VALUES:,} values")
+
+
+def _strict_json(text: str) -> str:
+    """Comments and trailing commas are blanked out, which keeps the line numbers of errors."""
+    string, comment = r'"(?:[^"\\\n]|\\.)*+"?', r"//[^\n]*|/\*.*?(?:\*/|\Z)"
+    for extra in (comment, r",(?=\s*+[}\]])"):
+        text = re.sub(f"({string})|{extra}", lambda found: found[1] or re.sub(r"\S", " ", found[0]), text, flags=re.S)
+    return text
+
+
+def _parse_json(text: str) -> Any:
+    return json.loads(_strict_json(text), object_pairs_hook=_without_repeats)
+
+
+def _parse_yaml(text: str) -> Any:
+    text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
+    if re.search(rf"(?:[\[{{]\s*+){{{MAX_DEPTH + 1}}}", text):
+        raise RecursionError  # The scanner is quadratic in open brackets.
+    documents = [document for document in yaml.load_all(text, _Yaml) if document is not None]
+    if len(documents) > 1:
+        raise ValueError("it holds several documents. Keep one")
+    return documents[0] if documents else {}
+
+
+def _syntax_of(path: Path, text: str) -> str:
+    if named := {".toml": "TOML", ".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower()):
+        return named
+    if text.lstrip().startswith("{"):
+        return "JSON"
+    return "TOML" if re.search(r"(?m)^[ \t]*[\w\"'-]+[ \t]*=", text) else "YAML"
+
+
+def _cause(error: Exception) -> str:
+    """Never quotes the file, which may hold a secret."""
+    if isinstance(error, RecursionError):
+        return f"it is nested more than {MAX_DEPTH} deep"
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {error.problem}"
+    return str(error)
+
+
+def read_config_file(path: str | Path) -> dict[str, Any]:
+    """The table in a TOML, JSON or YAML file. A run's own config.json will do."""
+    path = Path(path).expanduser()
+    text = _read_text(path, MAX_CONFIG_BYTES)
+    if not text.strip():
+        raise BadInput(f"{path} is empty. Write settings in it, or leave it out.")
+    # Web pages put no-break spaces in indentation and around a key's = or colon.
+    text = re.sub(r"(?m)^[^\S\n]*+(?:[\w\"'-]++[^\S\n]*+[:=][^\S\n]*)?", lambda key: key[0].replace("\xa0", " "), text)
+    syntax = _syntax_of(path, text)
+    try:
+        data = tomllib.loads(text) if syntax == "TOML" else _parse_json(text) if syntax == "JSON" else _parse_yaml(text)
+        _check_size(data, MAX_CONFIG_VALUES)
+    except (ValueError, OverflowError, RecursionError, yaml.YAMLError) as error:
+        hint = " Replace its curly quotes with straight ones." if re.search("[\u201c\u201d]", text) else ""
+        raise BadInput(f"{path} is not valid {syntax}: {_cause(error)}.{hint}") from None
+    if not isinstance(data, dict):
+        raise BadInput(f"{path} must hold settings by name, such as steps and learning_rate.")
+    if "format" not in data:
+        return data
+    if str(data["format"]) != str(FORMAT):
+        raise BadInput(
+            f"{path} has format {str(data['format'])[:20]}, and this Gymdeck reads format {FORMAT}. Upgrade it."
+        )
+    return {key: value for key, value in data.items() if key not in _RUN_HEADER}
+
+
+def read_settings(path: str | Path) -> dict[str, Any]:
+    """A config file's settings under their proper names. A relative path in it is looked for beside it first.
+
+    `out` is among them if the file has it, although it is no field of RunConfig.
+    """
+    data = read_config_file(path)
+    out = [data.pop(key) for key in list(data) if str(key).strip("- ").lower() == "out"]
+    try:
+        settings = name_settings(data)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+    for name in ("env", "model", "warm_start_from"):
+        value = settings.get(name)
+        if isinstance(value, str) and value not in registry.BUILT_IN:
+            beside = f"{Path(path).expanduser().absolute().parent}/{value.strip()}"
+            with suppress(OSError, ValueError):
+                if Path(re.sub(r"(?<=\.py):\w+$", "", beside)).exists():
+                    settings[name] = beside
+    return settings | ({"out": str(out[0])} if out and out[0] else {})
+
+
+def _row(data: Any) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise ValueError("each row must be a JSON object")
+    _check_size(data)
+    return _without_repeats((re.sub(r"[\s-]+", "_", key.strip().lower()), value) for key, value in data.items())
+
+
+def read_jsonl(path: str | Path) -> list[tuple[int, dict[str, Any]]]:
+    """Each row with its line number, and its keys in lower case with underscores.
+
+    Rows may also span lines, or be the items of one JSON list.
+    """
+    path = Path(path).expanduser()
+    text = _read_text(path, MAX_DATA_BYTES)
+    if re.search(r",\s*+[}\]]", text):
+        text = _strict_json(text)
+    between = re.compile(r"(?:[\s,\ufeff\x1e]|(?:#|//)[^\n]*)*+")
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=lambda nan: None)
+
+    def skip(position: int) -> int:
+        return between.match(text, position).end()  # type: ignore[union-attr]
+
+    at, end = skip(0), len(text.rstrip())
+    if re.compile(r"\[\s*[{\]]").match(text, at) and text[end - 1] == "]":
+        at, end = skip(at + 1), end - 1
+    rows, line, counted = [], 1, 0
+    while at < end:
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            data, after = decoder.raw_decode(text, at)
+            rows.append((line, _row(data)))
+        except (ValueError, RecursionError) as error:
+            cause = f"not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else _cause(error)
+            raise BadInput(f"{path}, line {line}: {cause}. Mend that row, or delete it.") from None
+        at = skip(after)
+    if not rows:
+        raise BadInput(f"{path} has no rows. Write one JSON object a line.")
+    return rows

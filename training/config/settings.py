@@ -1,0 +1,280 @@
+"""RunConfig: the one model behind the form, the flags, config files and the saved run.
+
+The defaults here are those of no preset in particular. `training.config.presets` lays a preset over them.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+from types import NoneType, UnionType
+from typing import Any, Literal, Self, get_args, get_origin
+from urllib.parse import parse_qsl, unquote
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
+
+from envs import registry
+from envs.attempt import MAX_OBSERVATION_CHARS
+from envs.errors import BadInput
+
+FORMAT = 1
+"""The version of a run folder, and of the config.json in it."""
+
+Precision = Literal["auto", "float32", "bf16", "fp16"]
+WarmStartSource = Literal["auto", "expert", "explore", "borrow", "adapter", "sft", "dpo"]
+
+_SECRET_NAME = re.compile(r"token|secret|passw|auth|key$|sig(n|nature)?$|credential|jwt", re.I)
+_NOTHING = ("", "none", "null", "default", "auto")
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class RunConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+
+    env: str = _setting(registry.DEFAULT, "A built-in environment's name, a server's URL, or file.py:Class")
+    env_options: dict[str, Any] = _setting({}, "The environment's own options")
+    model: str = _setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub id or a folder")
+    preset: Literal["quick", "gpu"] = _setting("quick", "Fills every setting that is not given")
+    seed: int = _setting(0, "Keys every random draw", ge=0, lt=2**32)
+
+    steps: int = _setting(100, "GRPO steps", ge=0, le=1_000_000)
+    train_minutes: float | None = _setting(
+        None, "Training ends early after this long. The warm start gets up to two thirds. Default: no limit", gt=0
+    )
+    groups: int = _setting(2, "Problems a step", ge=1, le=4096)
+    group_size: int = _setting(8, "Episodes a problem. GRPO compares them, so it needs at least 2", ge=2, le=1024)
+    learning_rate: float = _setting(1e-4, "GRPO's peak learning rate", gt=0, le=1)
+    lr_schedule: Literal["constant", "linear", "cosine"] = _setting("linear", "How that rate decays")
+    momentum: float = _setting(0.9, "Adam's first beta in GRPO. A short run does better with less", ge=0, lt=1)
+    beta: float = _setting(0.0, "Weight of the KL term, measured from the warm-started model", ge=0)
+    epsilon: float = _setting(0.2, "Clipping range of the probability ratio", gt=0)
+    iterations: int = _setting(1, "Updates from each batch of episodes. Clipping acts from the second", ge=1, le=16)
+    loss_type: Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo"] = _setting("dapo", "TRL's loss type")
+    scale_rewards: Literal["group", "batch", "none"] = _setting("group", "Which spread divides the advantages")
+    max_grad_norm: float = _setting(1.0, "Gradients are clipped to this norm", gt=0)
+
+    task: str | None = _setting(None, "One task only. Default: all")
+    levels: tuple[int, ...] | None = _setting(None, "Levels to train and test on. Default: the preset's choice")
+    curriculum: Literal["adaptive", "fixed", "schedule"] = _setting("adaptive", "How each group's level is drawn")
+    curriculum_mix: tuple[float, float, float] = _setting(
+        (0.20, 0.65, 0.15), "adaptive: chances of the level below, the current one and the one above"
+    )
+    curriculum_alpha: float = _setting(0.1, "adaptive: weight of a group in the success average", gt=0, le=1)
+    curriculum_wait: int = _setting(50, "adaptive: groups between changes of level", ge=1)
+    promote_at: float = _setting(0.70, "adaptive: success average that moves up a level", ge=0, le=1)
+    demote_at: float = _setting(0.35, "adaptive: success average that moves down a level", ge=0, le=1)
+    unlock_steps: tuple[int, ...] = _setting((), "schedule: the step at which each level after the first unlocks")
+    train_problems: int | None = _setting(
+        None, "Distinct problems for GRPO. Default: always fresh ones", ge=1, le=100_000
+    )
+    flat_retries: int = _setting(0, "Groups with equal rewards to replace with fresh ones, at most, a step", ge=0)
+
+    temperature: float = _setting(1.0, "Sampling temperature, in training and evaluation", gt=0, le=10)
+    max_turns: int | None = _setting(None, "Turns an episode. Default: the environment's", ge=1, le=10_000)
+    max_new_tokens: int | None = _setting(None, "Tokens a reply. Default: the environment's", ge=1, le=131_072)
+    max_context: int = _setting(4096, "Tokens an episode; it ends when another reply would not fit", ge=64)
+    max_observation_chars: int = _setting(MAX_OBSERVATION_CHARS, "Longer observations lose their middle", ge=40)
+    thinking: bool = _setting(False, "Let a model that has a thinking mode use it")
+    grammar: bool = _setting(True, "Decode under the action's JSON schema, where there is one")
+
+    warm_start: WarmStartSource = _setting("auto", "Where the warm start's examples come from")
+    warm_start_from: str | None = _setting(None, "borrow: a built-in's name. adapter: a run. sft, dpo: a JSONL file")
+    warm_start_steps: int = _setting(40, "Supervised steps before GRPO. 0: no warm start", ge=0, le=1_000_000)
+    warm_start_batch: int = _setting(8, "Examples a supervised step", ge=1, le=4096)
+    warm_start_learning_rate: float = _setting(1e-3, "The warm start's peak learning rate", gt=0, le=1)
+
+    eval_episodes: int = _setting(64, "Test problems an agent. 0: no evaluation", ge=0, le=100_000)
+    eval_greedy: bool = _setting(False, "Evaluate with greedy decoding, not at the training temperature")
+    save_every: int = _setting(10, "Steps between checkpoints", ge=1)
+    keep_checkpoints: int = _setting(2, "Older checkpoints are deleted", ge=1)
+
+    lora_rank: int = _setting(16, "LoRA rank", ge=1, le=1024)
+    lora_alpha: int = _setting(32, "LoRA alpha", ge=1)
+    lora_targets: tuple[str, ...] = _setting(("all-linear",), "Names of the layers that get an adapter", min_length=1)
+    full_finetune: bool = _setting(False, "Train every weight, with no adapter")
+    precision: Precision = _setting("auto", "auto: float32 on a CPU, bf16 from compute capability 8, else fp16")
+    load_in_4bit: bool = _setting(False, "Keep the base weights in 4 bits")
+    activation_checkpointing: bool | None = _setting(None, "Trade time for memory. Default: when memory is tight")
+    engine: Literal["tree", "plain"] = _setting("tree", "tree computes shared tokens once; plain is the reference")
+    drafts: bool = _setting(True, "tree: compute guessed tokens early. The distribution is unchanged")
+    token_budget: int = _setting(1024, "Tokens in one forward pass, which sets the memory used", ge=16)
+    processes: int = _setting(1, "Processes to train with, one a device", ge=1, le=64)
+
+    report_to: tuple[str, ...] = _setting((), "Trackers, such as wandb or tensorboard")
+    wandb_project: str | None = _setting(None, "Weights & Biases project")
+    wandb_run_name: str | None = _setting(None, "Weights & Biases run name")
+    push_to: str | None = _setting(None, "Hub repository to push to when the run finishes")
+    push_public: bool = _setting(False, "Make that repository public")
+    pause_space: bool = _setting(False, "Pause the Space once the run is finished and copied to lasting storage")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_as_people_write(cls, value: Any, info: ValidationInfo) -> Any:
+        name = str(info.field_name)
+        kind, optional = kind_of_setting(name)
+        if isinstance(value, str):
+            value = value.strip()
+            words = (*_NOTHING, "all") if name == "levels" else ("",) if kind is str else _NOTHING
+            if optional and value.lower() in words:
+                return None
+        if value is None:
+            return None
+        if get_origin(kind) is tuple:
+            items = [_read_scalar(item, get_args(kind)[0]) for item in _read_list(value, get_args(kind)[0])]
+            if name == "report_to":
+                return [str(item).lower() for item in items if str(item).lower() != "none"]
+            return None if optional and not items else items
+        if get_origin(kind) is dict and isinstance(value, str):
+            try:
+                return json.loads(value or "{}")
+            except (ValueError, RecursionError):
+                raise ValueError('must be a table of options, such as {"name": 1}') from None
+        return _read_scalar(value, kind)
+
+    @field_validator("env", "model")
+    @classmethod
+    def _not_empty(cls, value: str) -> str:
+        if not value:
+            raise ValueError("must not be empty")
+        return value
+
+    @field_validator("env")
+    @classmethod
+    def _holds_no_credential(cls, value: str) -> str:
+        if _holds_credential(value):
+            raise ValueError(
+                "the URL holds a credential, which would be saved with the run. Take it out, and give it in "
+                "GYMDECK_ENV_TOKEN or the dashboard's credential box"
+            )
+        return value
+
+    @field_validator("env_options")
+    @classmethod
+    def _can_be_stored(cls, value: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return json.loads(json.dumps(value, allow_nan=False))
+        except (TypeError, ValueError, RecursionError):
+            raise ValueError("may hold only text, finite numbers, true, false, lists and tables") from None
+
+    @field_validator("levels")
+    @classmethod
+    def _in_order(cls, value: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        return value and tuple(sorted(set(value)))
+
+    @field_validator("group_size", mode="before")
+    @classmethod
+    def _can_be_compared(cls, value: Any) -> Any:
+        if str(value).strip() in ("0", "1", "1.0"):
+            raise ValueError("the group size must be at least 2, because GRPO compares the episodes of one problem")
+        return value
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        needs_source = self.warm_start in ("borrow", "adapter", "sft", "dpo")
+        mix, unlocks = self.curriculum_mix, self.unlock_steps
+        rules = [
+            (self.demote_at >= self.promote_at, "demote_at must be below promote_at"),
+            (min(mix) < 0 or abs(sum(mix) - 1) > 0.011, "curriculum_mix must be three chances that add up to 1"),
+            (any(a > b for a, b in pairwise((0, *unlocks))), "unlock_steps must not be negative, or fall"),
+            (
+                unlocks and self.curriculum == "schedule" and self.levels and len(unlocks) != len(self.levels) - 1,
+                "unlock_steps must have one step for each level after the first",
+            ),
+            (
+                needs_source and self.warm_start != "borrow" and not self.warm_start_from,
+                f"warm_start is {self.warm_start}, so warm_start_from must name its source",
+            ),
+            (
+                self.warm_start_from and self.warm_start in ("expert", "explore"),
+                "warm_start_from needs warm_start to be borrow, adapter, sft or dpo",
+            ),
+            (
+                self.full_finetune and self.load_in_4bit,
+                "4-bit weights cannot be trained. Turn off full_finetune or load_in_4bit",
+            ),
+            (
+                self.max_new_tokens and self.max_new_tokens >= self.max_context,
+                "max_new_tokens must be below max_context, which also holds the prompt",
+            ),
+            (
+                self.groups % self.processes,
+                f"groups ({self.groups}) must be a multiple of processes ({self.processes}), so that each process "
+                "has whole groups",
+            ),
+            (
+                self.push_to and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.push_to),
+                "push_to must be a Hub repository, written as OWNER/NAME",
+            ),
+        ]
+        if broken := [message for is_broken, message in rules if is_broken]:
+            raise ValueError(". ".join(broken))
+        return self
+
+
+def warm_start_seconds(config: RunConfig) -> float:
+    """The warm start's share of `train_minutes`. GRPO gets whatever it leaves."""
+    return (60 if config.steps == 0 else 40) * (config.train_minutes or math.inf)
+
+
+def kind_of_setting(name: str) -> tuple[Any, bool]:
+    """A setting's type without None, and whether it may be None."""
+    kind = RunConfig.model_fields[name].annotation
+    if get_origin(kind) is UnionType:
+        return next(part for part in get_args(kind) if part is not NoneType), True
+    return kind, False
+
+
+def _holds_credential(spec: str) -> bool:
+    """Whether a URL has a user name or password, or a parameter that looks like a secret."""
+    if "://" not in spec and re.search(r"\.py(:\w+)?$", spec):
+        return False
+    authority = re.split(r"[/?#]", spec.split("://", 1)[-1])[0]
+    parameters = parse_qsl("&".join(re.split(r"[?#]", spec)[1:]))
+    has_hub_token = re.search(r"\bhf_[A-Za-z0-9]{20}", unquote(spec))
+    return "@" in authority or bool(has_hub_token) or any(_SECRET_NAME.search(name) for name, _ in parameters)
+
+
+def _read_list(value: Any, kind: type) -> list[Any]:
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, list | tuple) else [value]
+    items: list[Any] = []
+    for word in re.findall(r"[^\s,;'\"]+", value.strip("[]()")):
+        span = re.fullmatch(r"([0-9]{1,3})(?:-|\.\.)([0-9]{1,3})", word) if kind is int else None
+        items += range(int(span[1]), int(span[2]) + 1) if span and int(span[1]) <= int(span[2]) else [word]
+    return items
+
+
+def _read_scalar(value: Any, kind: Any) -> Any:
+    if kind in (int, float) and isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    if kind is str and isinstance(value, int) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str):
+        return value
+    if get_origin(kind) is Literal:
+        word = value.lower().replace("-", "_")
+        return {"fp32": "float32", "bfloat16": "bf16", "float16": "fp16"}.get(word, word)
+    if kind is int and re.fullmatch(r"[0-9.]+[eE]\+?[0-9]", value):
+        return float(value)
+    return value.strip()
+
+
+def validate(settings: Mapping[str, Any]) -> RunConfig:
+    """A RunConfig of exactly these settings, or BadInput that names each one that is wrong."""
+    try:
+        return RunConfig.model_validate(settings)
+    except ValidationError as invalid:
+        causes = []
+        for error in invalid.errors()[:10]:
+            message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+            name = error["loc"][0] if error["loc"] else None
+            if name and error["type"] != "value_error" and name not in ("env", "env_options"):
+                message += f", not {str(error['input'])[:60]!r}"
+            causes.append(f"{name}: {message}." if name else f"{message}.")
+        raise BadInput("Bad setting. " + " ".join(causes)) from None

@@ -1,0 +1,1 @@
+"""Chat rows in and out: warm-start examples and preference pairs."""

@@ -1,0 +1,1 @@
+"""The tree engine, which computes the tokens that episodes share only once."""

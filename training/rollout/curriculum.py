@@ -1,0 +1,93 @@
+"""Which Problem each group gets."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+from envs.core import Environment, Problem, key_of
+from envs.errors import BadInput
+from training.config import RunConfig
+from training.rollout.problems import SEEDS, balanced_problems, first_problem, usable_levels
+
+
+class Curriculum:
+    def __init__(self, env: Environment, config: RunConfig) -> None:
+        self._env, self._config = env, config
+        self._levels = usable_levels(env, config.levels, config.task, "train")
+        if config.curriculum == "schedule" and len(config.unlock_steps) != len(self._levels) - 1:
+            raise BadInput(
+                f"The schedule curriculum needs one unlock step for each level after the first: "
+                f"{len(self._levels) - 1} for levels {list(self._levels)}. Set unlock_steps."
+            )
+        pool_size, first = config.train_problems or 0, first_problem(config, "grpo")
+        self._pool = balanced_problems(env, "train", self._levels, config.task, pool_size, first)
+        self._rung = 0
+        self._since_change = 0
+        self._averages = [0.0] * len(self._levels)
+        self._counts = [0] * len(self._levels)
+        self._blind = False
+
+    def draw(self, step: int, slot: int, redraw: int = 0) -> Problem:
+        """The problem for one group of a step. First draws have consecutive seeds, and so walk through the tasks."""
+        config = self._config
+        rng = random.Random(key_of(config.seed, "level", step, slot, redraw))
+        if self._adapts:
+            rung = self._rung + rng.choices((-1, 0, 1), config.curriculum_mix)[0]
+            level = self._levels[min(max(rung, 0), len(self._levels) - 1)]
+        else:
+            level = rng.choice(self._unlocked(step))
+        seed = first_problem(config, "grpo") + (step - 1) * config.groups + slot
+        if redraw:
+            seed = rng.randrange(SEEDS)
+        if self._pool:
+            pool = [problem for problem in self._pool if problem.level == level] or self._pool
+            return pool[seed % len(pool)]
+        return self._env.problem(seed, "train", level, config.task)
+
+    def record(self, level: int, success: float | None) -> None:
+        """Count one group, by the share of its episodes that were fixed. None where the environment cannot tell."""
+        config = self._config
+        if success is None:
+            self._blind = not any(self._counts)
+            return
+        self._blind = False
+        rung = self._levels.index(level)
+        self._counts[rung] += 1
+        # A plain mean until there are 1/alpha groups, so that the average does not start from an invented value.
+        self._averages[rung] += max(config.curriculum_alpha, 1 / self._counts[rung]) * (success - self._averages[rung])
+        self._since_change += 1
+        if self._adapts and self._since_change >= config.curriculum_wait and self._counts[self._rung]:
+            average = self._averages[self._rung]
+            if average >= config.promote_at and self._rung + 1 < len(self._levels):
+                self._rung, self._since_change = self._rung + 1, 0
+            elif average <= config.demote_at and self._rung > 0:
+                self._rung, self._since_change = self._rung - 1, 0
+
+    def standing(self, step: int) -> tuple[int, float | None]:
+        """The current level (without adapting, the highest in use) and its success average."""
+        rung = self._rung if self._adapts else len(self._unlocked(step)) - 1
+        return self._levels[rung], self._averages[rung] if self._counts[rung] else None
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "rung": self._rung,
+            "since_change": self._since_change,
+            "averages": list(self._averages),
+            "counts": list(self._counts),
+            "blind": self._blind,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._rung, self._since_change, self._blind = state["rung"], state["since_change"], state["blind"]
+        self._averages, self._counts = list(state["averages"]), list(state["counts"])
+
+    @property
+    def _adapts(self) -> bool:
+        # With no word of success there is nothing to adapt to, and the first level must not become the only one.
+        return self._config.curriculum == "adaptive" and not self._blind
+
+    def _unlocked(self, step: int) -> tuple[int, ...]:
+        if self._config.curriculum != "schedule":
+            return self._levels
+        return self._levels[: 1 + sum(step >= at for at in self._config.unlock_steps)]

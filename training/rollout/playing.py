@@ -1,0 +1,223 @@
+"""The one rollout function: it plays episodes for training, evaluation, pairs and the Demo.
+
+Episodes advance in lockstep, so that a model answers them as one batch and a server is asked about them all at
+once. The order of a batch never depends on timing.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+from envs.attempt import MAX_OBSERVATION_CHARS, Attempt, scripted_reply
+from envs.core import Agent, End, Environment, Episode, Problem, Reply, Script, Step
+from envs.errors import Outage
+
+_log = logging.getLogger(__name__)
+
+_MAX_OPEN = 64
+"""Episodes at once. Each can hold a few file descriptors, of which macOS allows 256."""
+_TRIES = 3
+"""An episode that a live server loses this many times is left unscored."""
+
+
+@dataclass(frozen=True)
+class ScriptedAgent:
+    script: Script
+
+    def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
+        return [scripted_reply(self.script, episode) for episode in episodes]
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How a server that stops answering is waited for, in seconds."""
+
+    first_wait: float = 0.5
+    longest_wait: float = 30.0
+    give_up_after: float = 180.0
+
+
+@dataclass(eq=False)
+class _Seat:
+    problem: Problem
+    key: int
+    attempt: Attempt | None = None
+    result: Episode | None = None
+    plan: list[tuple[str, Reply | None]] = field(default_factory=list)
+    """For each turn, an observation and the reply to it. It can run ahead of the episode; see `_fill_plans`."""
+    losses: int = 0
+    lost_at: int = -1
+
+    @property
+    def live(self) -> Attempt:
+        assert self.attempt is not None
+        return self.attempt
+
+
+def play(
+    env: Environment,
+    agent: Agent,
+    entries: Sequence[tuple[Problem, int]],
+    *,
+    max_turns: int | None = None,
+    max_observation_chars: int = MAX_OBSERVATION_CHARS,
+    on_turn: Callable[[Episode], None] | None = None,
+    interrupt: Callable[[], None] | None = None,
+    wave: int = 24,
+    patience: Patience = Patience(),
+) -> list[Episode]:
+    """One finished Episode for each entry (a problem and the episode's key), in order.
+
+    At most `wave` different problems are open at once, so that a model's cache can hold them across turns.
+    `interrupt` is called often, and may raise. A lasting outage raises Outage; sessions are closed either way.
+    """
+    seats = [_Seat(problem, key) for problem, key in entries]
+    outages = _Outages(patience, interrupt)
+
+    def start(seat: _Seat) -> None:
+        seat.attempt = Attempt(env, seat.problem, seat.key, max_turns, max_observation_chars)
+
+    def close_sessions() -> None:
+        for seat in seats:
+            if seat.attempt:
+                seat.attempt.session.close()
+
+    with ExitStack() as stack:
+        stack.callback(close_sessions)
+        pool = stack.enter_context(ThreadPoolExecutor(_MAX_OPEN)) if env.remote else None
+        while unfinished := [seat for seat in seats if seat.result is None]:
+            if interrupt:
+                interrupt()
+            outages.run(start, _admit(unfinished, min(env.sessions or _MAX_OPEN, _MAX_OPEN), wave), pool)
+            playing = [seat for seat in unfinished if seat.attempt]
+            waiting = [seat for seat in unfinished if not seat.attempt and not seat.result]
+            _fill_plans(agent, playing, waiting if env.repeatable else [])
+            outages.run(_advance, playing, pool)
+            for seat in playing:
+                if seat.attempt and on_turn:
+                    on_turn(seat.attempt.episode)
+                if seat.attempt and seat.attempt.over:
+                    seat.result, seat.attempt = seat.attempt.episode, None
+            outages.back_off(seats)
+    return [seat.result for seat in seats if seat.result]
+
+
+def _admit(unfinished: list[_Seat], sessions: int, wave: int) -> list[_Seat]:
+    playing = [seat for seat in unfinished if seat.attempt]
+    problems = {seat.problem for seat in playing}
+    admitted: list[_Seat] = []
+    for seat in unfinished:
+        if seat.attempt is None:
+            problems.add(seat.problem)
+            if len(playing) + len(admitted) >= sessions or len(problems) > wave:
+                break
+            admitted.append(seat)
+    return admitted
+
+
+def _fill_plans(agent: Agent, playing: list[_Seat], waiting: list[_Seat]) -> None:
+    """Give every playing seat a reply to its latest observation.
+
+    This keeps generation batched on a server with one session. A waiting episode of the same problem, whose replies
+    so far match a playing one's, will probably see the same observation, so it is answered in the same batch. If its
+    real observation turns out to differ, that reply is dropped: the distribution is untouched.
+    """
+    asked: list[tuple[_Seat, Episode]] = []
+    followers = list(waiting)
+    for seat in playing:
+        episode = seat.live.episode
+        turn = len(episode.turns)
+        if len(seat.plan) > turn and seat.plan[turn][0] == episode.last.observation:
+            continue
+        del seat.plan[turn:]
+        asked.append((seat, episode))
+        for other in [other for other in followers if other.problem == seat.problem and _texts(other) == _texts(seat)]:
+            followers.remove(other)
+            turns = [replace(at, reply=own) for at, (_, own) in zip(episode.turns, other.plan, strict=True) if own]
+            asked.append((other, Episode(other.problem, other.key, episode.start, turns)))
+    if asked:
+        for (seat, episode), reply in zip(asked, agent.reply([episode for _, episode in asked]), strict=True):
+            seat.plan.append((episode.last.observation, reply))
+
+
+def _texts(seat: _Seat) -> list[tuple[str, str | None]]:
+    return [(observation, reply.text if reply else None) for observation, reply in seat.plan]
+
+
+def _advance(seat: _Seat) -> None:
+    attempt = seat.live
+    reply = seat.plan[len(attempt.episode.turns)][1]
+    if reply is not None:
+        attempt.act(reply)
+    elif attempt.episode.turns:
+        attempt.finish(End.OUT_OF_CONTEXT)
+    else:
+        attempt.episode.error = "The first prompt leaves no room for a reply. Raise max_context."
+        attempt.finish(End.UNSCORED)
+
+
+class _Outages:
+    """Plays a lost episode again from its reset, waits for a server that is down, and knows when to give up."""
+
+    def __init__(self, patience: Patience, interrupt: Callable[[], None] | None) -> None:
+        self._patience, self._interrupt = patience, interrupt
+        self._answers = 0
+        self._answers_at_last_wait = 0
+        self._waits: list[float] = []
+        self._latest: Outage | None = None
+
+    def run(self, call: Callable[[_Seat], None], seats: list[_Seat], pool: ThreadPoolExecutor | None) -> None:
+        def guarded(seat: _Seat) -> Outage | None:
+            try:
+                call(seat)
+            except Outage as outage:
+                if seat.attempt:
+                    seat.attempt.session.close()
+                return outage
+            return None
+
+        outcomes = list(pool.map(guarded, seats) if pool else map(guarded, seats))
+        self._answers += outcomes.count(None)
+        for seat, outage in zip(seats, outcomes, strict=True):
+            if outage is not None:
+                self._latest = outage
+                # While nothing at all is answered the server is down, which is not held against the episode.
+                seat.losses += self._answers > seat.lost_at
+                seat.lost_at = self._answers
+                if seat.losses >= _TRIES:
+                    _leave_unscored(seat, outage)
+                seat.attempt = None
+
+    def back_off(self, seats: list[_Seat]) -> None:
+        outage, self._latest = self._latest, None
+        unfinished = [seat for seat in seats if seat.result is None]
+        if outage is None or not unfinished:
+            return
+        if self._answers > self._answers_at_last_wait:
+            self._waits.clear()
+        self._answers_at_last_wait = self._answers
+        if sum(self._waits) >= self._patience.give_up_after:
+            if self._answers and len({seat.problem for seat in unfinished}) == 1 < len({at.problem for at in seats}):
+                for seat in unfinished:  # It may be this problem alone. If not, the next rollout will tell.
+                    _leave_unscored(seat, outage)
+                return
+            raise Outage(f"The server has failed for {sum(self._waits):.0f} s. {outage}") from outage
+        wait = self._patience.first_wait * 2 ** min(len(self._waits), 16)
+        wait = min(max(wait, outage.retry_after or 0), self._patience.longest_wait)
+        self._waits.append(wait)
+        _log.warning("%s Trying again from reset in %.1f s.", outage, wait)
+        deadline = time.monotonic() + wait
+        while (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, 0.2))
+            if self._interrupt:
+                self._interrupt()
+
+
+def _leave_unscored(seat: _Seat, outage: Outage) -> None:
+    episode = seat.attempt.episode if seat.attempt else Episode(seat.problem, seat.key, Step(""))
+    seat.result = replace(episode, end=End.UNSCORED, reward=None, error=str(outage))

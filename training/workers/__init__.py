@@ -1,0 +1,1 @@
+"""The processes that carry out a run: launching, supervising and stopping them."""

@@ -1,0 +1,299 @@
+"""Starting, stopping, resuming and deleting runs. Safe to call from many threads and processes at once."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from envs.errors import BadInput, GymdeckError
+from training.config import RunConfig, validate
+from training.machine import hardware
+from training.runs import checkpoints, files, processes, storage
+from training.runs.failures import OUT_OF_DISK, explain_death, explain_error
+from training.runs.reader import Run, Runs
+from training.runs.status import Status, Worker
+from training.runs.writer import create, new_id, require_empty, store_config
+from training.workers import launch, servers
+
+ROOT_LOCK = ".start.lock"
+CHANGEABLE_ON_RESUME = ("token_budget", "activation_checkpointing", "save_every", "keep_checkpoints")
+"""Settings that trade memory or disk for time, and leave the mathematics alone."""
+
+_LOCK_SECONDS = 60
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    try:
+        with filelock.FileLock(path, timeout=_LOCK_SECONDS):
+            yield
+    except filelock.Timeout:
+        raise GymdeckError(f"Another Gymdeck process has held {path} for a minute. End it, and try again.") from None
+
+
+@contextmanager
+def _turn_to_start(folder: Path) -> Iterator[None]:
+    """Admits one starter at a time to a run's folder and, if that lies in a runs folder, one live run to it."""
+    try:
+        with ExitStack() as locks:
+            if (folder.parent / ROOT_LOCK).exists():
+                locks.enter_context(locked(folder.parent / ROOT_LOCK))
+                if other := Runs(folder.parent).live():
+                    raise _already_live(other)
+            folder.mkdir(parents=True, exist_ok=True)
+            locks.enter_context(locked(folder / files.LOCK))
+            yield
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+
+
+def _already_live(run: Run) -> BadInput:
+    return BadInput(f"The run {run.name} is already {run.status.state}. Stop it, or wait for it to finish.")
+
+
+def _unwritable(folder: Path, error: OSError) -> GymdeckError:
+    if explain_error(error, folder) == OUT_OF_DISK:
+        return GymdeckError("The disk is full. Free some space, for example by deleting old runs.")
+    return BadInput(f"Cannot write to {folder}: {error.strerror or error}. Choose another folder.")
+
+
+def open_root(root: str | Path | None) -> Path:
+    """Makes a runs folder, in which one run is live at a time."""
+    folder = Runs(root).root
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ROOT_LOCK).touch()
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    return folder
+
+
+def _name(config: RunConfig, run_id: str) -> str:
+    # Visitors see run names, and must not learn a server's address.
+    label = "server" if servers.kind_of(config.env) == "url" else config.env.rpartition(":")[2].rpartition("/")[2]
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{re.sub('[^a-z0-9]+', '-', label.lower())[:30]}-{run_id}"
+
+
+def _check_machine(config: RunConfig) -> None:
+    gpus = len(hardware.gpus())
+    if config.processes > gpus > 0:
+        raise BadInput(f"processes is {config.processes}, but this machine has {gpus} GPU(s). Use one process a GPU.")
+    if other := servers.run_using(config.env):
+        raise BadInput(f"The run {other.name} is using this server, which has no session to spare. Stop it first.")
+
+
+def start(
+    config: RunConfig,
+    root: str | Path | None = None,
+    out: str | Path | None = None,
+    credential: str | None = None,
+    *,
+    run_id: str | None = None,
+    in_this_process: bool = False,
+) -> Run:
+    """Starts a worker on a new folder: `out`, or a fresh one in `root`.
+
+    With `in_this_process` none is started, and the caller must go on to be the worker.
+    """
+    run_id = run_id or new_id()
+    folder = Run(out).path if out else Runs(root).root / _name(config, run_id)
+    if folder.parent == Runs(root).root:
+        open_root(root)
+    try:
+        require_empty(folder)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    if not in_this_process:
+        _check_machine(config)
+    with _turn_to_start(folder):
+        try:
+            run = create(config, folder, run_id)
+        except OSError:
+            if not out:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        _launch(run, credential, in_this_process)
+    return run
+
+
+def resume(
+    run: Run,
+    credential: str | None = None,
+    *,
+    changes: Mapping[str, Any] | None = None,
+    env_changed: bool = False,
+    in_this_process: bool = False,
+) -> Run:
+    """Continues a stopped or failed run. `env_changed` accepts that a user's environment file has been edited."""
+    config = run.config
+    if fixed := sorted(set(changes or {}) - set(CHANGEABLE_ON_RESUME)):
+        raise BadInput(f"{fixed[0]} cannot change within a run. Only these can: {', '.join(CHANGEABLE_ON_RESUME)}.")
+    config = validate(config.model_dump() | dict(changes or {}))
+    if run.status.live:
+        raise _already_live(run)
+    if not in_this_process:
+        _check_machine(config)
+    with _turn_to_start(run.path):
+        before = run.status
+        if before.live:
+            raise _already_live(run)
+        if before.state == "finished":
+            raise BadInput(f"The run {run.name} has finished. To train again, start a new run from its config.json.")
+        _check_source(run, env_changed)
+        _kill_all(run.stored_status)
+        (run.path / files.STOP).unlink(missing_ok=True)
+        checkpoints.prune(run.path, config.keep_checkpoints)
+        for draft in run.path.glob(".*.tmp"):
+            draft.unlink()
+        if changes:
+            store_config(run.path, config)
+        now = time.time()
+        again = Status(state="starting", attempt=before.attempt + 1, started=now, heartbeat=now, step=before.step)
+        _store(run, again.but(earlier_seconds=before.elapsed_seconds, completed=before.completed))
+        _launch(run, credential, in_this_process)
+    return run
+
+
+def _check_source(run: Run, env_changed: bool) -> None:
+    record = run.environment or {}
+    if not record.get("source_hash") or servers.kind_of(run.config.env) != "file":
+        return
+    from envs.user.classes import source_hash
+
+    current = source_hash(run.config.env)
+    if current == record["source_hash"]:
+        return
+    if not env_changed:
+        raise BadInput(
+            f"{run.config.env} has changed since this run began, so its curves and scores would mix two environments. "
+            f"Start a new run, or go on anyway: gymdeck resume {run.path} --env-changed"
+        )
+    files.write_json(run.path / "environment.json", record | {"source_hash": current})
+    notice = f"The environment's file was edited after step {run.status.step}. Earlier scores are from the old one."
+    files.write_json(run.path / files.NOTICES, run.notices | {"env_changed": notice})
+
+
+def _store(run: Run, status: Status) -> None:
+    files.write_json(run.path / files.STATUS, status.model_dump())
+
+
+def _launch(run: Run, credential: str | None, in_this_process: bool) -> None:
+    """The caller holds the run's lock, for which the worker waits before it writes."""
+    status = run.stored_status
+    try:
+        launch.mark_attempt(run)
+        child = None if in_this_process else launch.spawn(run, credential)
+    except OSError as error:
+        _store(run, status.but(state="failed", error=f"The worker could not be started: {error}"))
+        raise
+    pid = child.pid if child else os.getpid()
+    worker = Worker(host=socket.gethostname(), process=processes.identify(pid), oom_kills=hardware.oom_kills())
+    _store(run, status.but(pid=pid, worker=worker))
+    servers.register(run)
+    if child:
+        threading.Thread(target=_reap, args=(run, child, status.attempt), daemon=True).start()
+
+
+def _reap(run: Run, child: subprocess.Popen[bytes], attempt: int) -> None:
+    exit_code = child.wait()
+    with suppress(OSError, GymdeckError):
+        # A launcher's exit code says nothing of how its ranks ended.
+        _settle(run, attempt, exit_code if run.stored_status.pid == child.pid else None)
+
+
+def _kill_all(status: Status) -> None:
+    if status.worker:
+        processes.kill([status.worker.process, *status.worker.family])
+
+
+def _settle(run: Run, attempt: int, exit_code: int | None = None) -> None:
+    """Ends whatever is left of an attempt, and writes down how it ended if the worker could not."""
+    if not run.path.is_dir():
+        return
+    with locked(run.path / files.LOCK):
+        if run.stored_status.attempt != attempt:
+            return
+        _kill_all(run.stored_status)
+        stored = run.stored_status
+        if not stored.live or stored.has_worker():
+            return
+        if (run.path / files.STOP).exists():
+            _store(run, stored.but(state="stopped"))
+        else:
+            _store(run, stored.but(state="failed", error=explain_death(stored, run.path, exit_code)))
+
+
+def tidy(run: Run) -> None:
+    """Ends any process that a run which is over has left. Its worker, which may be on its way out, has a moment."""
+    status, deadline = run.status, time.monotonic() + 15
+    if not status.live:
+        while status.worker and status.worker.process.process() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        with suppress(OSError):
+            _settle(run, status.attempt)
+
+
+def stop_grace(run: Run) -> float:
+    """How long a worker may take to stop by itself: long only where it has something to save."""
+    status = run.stored_status
+    if status.phase == "grpo":
+        return 60 + 3 * max((row.seconds for row in run.steps(-5)), default=60)
+    return 20 if status.phase == "report" else 3
+
+
+def stop(run: Run, *, wait: bool = False, force: bool = False) -> None:
+    """Asks the worker to save and stop, and ends its whole process tree if it does not. `force` ends it at once."""
+    status = run.status
+    if not status.live:
+        if run.damage:
+            raise BadInput(run.damage)
+        tidy(run)
+        return
+    with suppress(OSError):  # On a full disk the worker cannot be asked, but is still ended.
+        (run.path / files.STOP).touch()
+
+    def see_it_through() -> None:
+        # The worker keeps to its grace by itself. This is for one that is frozen.
+        asked = time.monotonic()
+        while not force and run.stored_status.attempt == status.attempt and run.status.live:
+            storing = storage.is_copying(run.path) and run.stored_status.silence < 10
+            if time.monotonic() - asked > stop_grace(run) + 2 and not storing:
+                break
+            time.sleep(0.05)
+        if run.status.live:
+            with suppress(OSError):
+                _settle(run, status.attempt)
+        elif run.status.attempt == status.attempt:
+            tidy(run)
+
+    if wait or force:
+        see_it_through()
+    else:
+        threading.Thread(target=see_it_through, daemon=True).start()
+
+
+def delete(run: Run) -> None:
+    """Deletes the folder, and its copy in lasting storage, which would otherwise come back at the next restart."""
+    if not any((run.path / name).exists() for name in (files.CONFIG, files.STATUS)):
+        raise BadInput(run.damage)
+    with locked(run.path / files.LOCK):
+        if run.status.live:
+            raise BadInput(f"The run {run.name} is {run.status.state}. Stop it before deleting it.")
+        _kill_all(run.stored_status)
+        storage.forget(run)
+        if run.path.is_symlink():
+            run.path.unlink()
+        else:
+            # Out of the way first: whoever reaps a worker that has only just ended would put its lock file back.
+            shutil.rmtree(run.path.rename(run.path.with_name(f".deleted-{new_id()}")))

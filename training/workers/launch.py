@@ -1,0 +1,64 @@
+"""The command and the environment that a worker starts with."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+from training.machine import hardware
+from training.machine.children import source_path
+from training.runs import files
+from training.runs.failures import ATTEMPT_MARK
+from training.runs.reader import Run
+
+WORKER = "training.workers.worker"
+CREDENTIAL = "GYMDECK_ENV_TOKEN"
+
+# The worker runs a user's environment code and third-party trackers, none of which needs the dashboard's secrets.
+_WITHHELD = (CREDENTIAL, "GYMDECK_PASSWORD", "OAUTH_CLIENT_SECRET", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+
+
+def _command(run: Run) -> list[str]:
+    python, processes = [sys.executable, "-P", "-m"], run.config.processes
+    if processes == 1:
+        return [*python, WORKER, str(run.path)]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # --multi_gpu is accelerate's only launcher that starts several processes without MPI; it serves CPUs too.
+    flags = f"--multi_gpu --num_processes {processes} --num_machines 1 --main_process_port {port}"
+    flags += " --mixed_precision no --dynamo_backend no --module"
+    return [*python, "accelerate.commands.launch", *flags.split(), WORKER, str(run.path)]
+
+
+def _environment(run: Run, credential: str | None) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
+    variables |= {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1", "PYTHONIOENCODING": "utf-8:replace"}
+    variables = hardware.thread_settings(run.config.processes) | variables
+    variables |= source_path()
+    if run.config.processes > 1:
+        loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+        variables = ({"GLOO_SOCKET_IFNAME": loopback} if loopback else {}) | variables
+    if credential:
+        variables[CREDENTIAL] = credential
+    return variables
+
+
+def mark_attempt(run: Run) -> None:
+    line = f"{ATTEMPT_MARK} {run.stored_status.attempt}, {time.strftime('%Y-%m-%d %H:%M:%S')}\n"
+    files.append(run.path / files.LOG, line.encode())
+
+
+def spawn(run: Run, credential: str | None) -> subprocess.Popen[bytes]:
+    """In its own session and writing straight to the log, so that it outlives whatever started it."""
+    with (run.path / files.LOG).open("ab") as log:
+        return subprocess.Popen(
+            _command(run),
+            env=_environment(run, credential),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
