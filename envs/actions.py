@@ -10,12 +10,15 @@ import json
 import math
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from envs.errors import InvalidAction
 
 Action = str | dict[str, Any]
+Legal = Mapping[str, Sequence[Any]]
+"""By field of an action, the values that are allowed now. A text action has one field, named by its format."""
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
@@ -38,6 +41,16 @@ def fenced(text: str) -> str | None:
     """The content of the first closed Markdown code fence."""
     match = _FENCE.search(text)
     return match[1] if match else None
+
+
+def narrowed(schema: dict[str, Any], legal: Legal) -> dict[str, Any]:
+    """`schema` with each field that `legal` names limited to the values that are allowed now."""
+    for union in ("anyOf", "oneOf"):
+        if union in schema:
+            return schema | {union: [narrowed(branch, legal) for branch in schema[union]]}
+    fields = schema.get("properties", {})
+    limits = {name: {"enum": list(values)} for name, values in legal.items() if values and name in fields}
+    return schema | {"properties": fields | limits} if limits else schema
 
 
 class ActionFormat(ABC):

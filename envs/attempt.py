@@ -33,6 +33,8 @@ class Attempt:
     ) -> None:
         self._env = env
         self._max_turns = max_turns or env.max_turns
+        if (own_limit := env.turn_limit(problem)) < env.max_turns:
+            self._max_turns = min(self._max_turns, own_limit)
         self._limit = max_observation_chars
         self.session = env.open(problem)
         self.episode = Episode(problem, key, self._clipped(self.session.start))
@@ -50,7 +52,8 @@ class Attempt:
         except InvalidAction as invalid:
             advice = f"Your reply was cut off; keep it shorter. {invalid}" if reply.cut_off else str(invalid)
             last, penalty = self.episode.last, self._env.invalid_reward
-            step = Step(advice, penalty, fixed=last.fixed, parts={"invalid": penalty}, measures=last.measures)
+            parts = {"invalid": penalty}
+            step = Step(advice, penalty, fixed=last.fixed, parts=parts, measures=last.measures, legal=last.legal)
             turn = Turn(reply, self._clipped(step), valid=False)
         self.episode.turns.append(turn)
         if turn.step.done:

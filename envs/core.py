@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Literal, Protocol, get_args
 
 from pydantic import BaseModel, ConfigDict
 
-from envs.actions import Action, ActionFormat
+from envs.actions import Action, ActionFormat, Legal
 from envs.errors import BadInput, unknown
 from envs.tokens import Tokens
 
@@ -60,6 +60,8 @@ class Step:
     """With `done`, the environment's word for why, such as `fixed` or `destroyed`."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The observation as JSON fields, for clients of a served environment. No more than `observation` tells."""
+    legal: Legal = field(default_factory=dict)
+    """By field of the action, the values that are allowed on the next turn. Empty when the schema says it all."""
 
 
 class End(StrEnum):
@@ -96,6 +98,8 @@ class Transcript:
 
     observations: tuple[str, ...]
     replies: tuple[str, ...] = ()
+    legal: Legal = field(default_factory=dict, compare=False)
+    """The moves that the latest observation allows, as `Step.legal` gives them."""
 
     def messages(self, prompt: str) -> list[dict[str, str]]:
         """As a chat, under the environment's prompt, ending with the latest observation."""
@@ -142,7 +146,7 @@ class Episode:
     @property
     def transcript(self) -> Transcript:
         observations = (self.start.observation, *(turn.step.observation for turn in self.turns))
-        return Transcript(observations, tuple(turn.reply.text for turn in self.turns))
+        return Transcript(observations, tuple(turn.reply.text for turn in self.turns), self.last.legal)
 
     def record(self) -> dict[str, Any]:
         """The episode as JSON, as run folders store it."""
@@ -190,6 +194,18 @@ class Session(ABC):
 
     def close(self) -> None:  # noqa: B027 - most sessions hold nothing
         """Free what the session holds. Never raises, and may be called twice."""
+
+
+@dataclass(frozen=True)
+class Understood:
+    """One row of the check's table: something that Gymdeck takes to be true of an environment."""
+
+    topic: Literal["tasks", "held_out", "turn_limit", "return", "success", "hidden", "actions", "tokens"]
+    value: str
+    source: Literal["stated", "probed", "assumed", "given"]
+    """`given` means that the user set it with an override."""
+    override: str | None = None
+    """The environment option, or the run's setting, that changes it."""
 
 
 class Options(BaseModel):
@@ -241,6 +257,10 @@ class Environment(ABC):
     """Changes when the user's file or the server does, so that a resume can refuse to mix two environments."""
     quick_lengths: Mapping[int, tuple[int | None, int | None]] = {}
     """By level, the turns and the tokens a reply that are enough for the `quick` preset."""
+    metered: bool = False
+    """Whether the server is beyond this machine, so that its requests count against the run's budget."""
+    requests: int = 0
+    """Requests and WebSocket messages sent to the server so far."""
 
     def __init__(self, options: Options | None = None) -> None:
         self.options = options or self.options_model()
@@ -260,6 +280,18 @@ class Environment(ABC):
     def tasks_in(self, split: Split, level: int) -> tuple[str, ...]:
         """The tasks that have problems in this split at this level."""
         return self.tasks
+
+    def problem_count(self, split: Split, level: int, task: str | None = None) -> int | None:
+        """How many different problems there are, which seeds from 0 give once each. None if endless or unknown."""
+        return None
+
+    def turn_limit(self, problem: Problem) -> int:
+        """The turns that this problem allows, which are never more than `max_turns`."""
+        return self.max_turns
+
+    def understood(self) -> list[Understood]:
+        """What was read or probed about this environment. The check fills in the topics that are left out."""
+        return []
 
     def problem(self, seed: int, split: Split = "train", level: int | None = None, task: str | None = None) -> Problem:
         """A valid Problem, or BadInput. Consecutive seeds walk through the tasks, unless one is named."""

@@ -24,6 +24,7 @@ FORMAT = 1
 """The version of a run folder, and of the config.json in it."""
 
 Precision = Literal["auto", "float32", "bf16", "fp16"]
+Device = Literal["auto", "cpu", "cuda", "mps"]
 WarmStartSource = Literal["auto", "expert", "explore", "borrow", "adapter", "sft", "dpo"]
 
 _SECRET_NAME = re.compile(r"token|secret|passw|auth|key$|sig(n|nature)?$|credential|jwt", re.I)
@@ -98,6 +99,7 @@ class RunConfig(BaseModel):
     lora_alpha: int = _setting(32, "LoRA alpha", ge=1)
     lora_targets: tuple[str, ...] = _setting(("all-linear",), "Names of the layers that get an adapter", min_length=1)
     full_finetune: bool = _setting(False, "Train every weight, with no adapter")
+    device: Device = _setting("auto", "auto: an NVIDIA GPU where there is one, else the CPU")
     precision: Precision = _setting("auto", "auto: float32 on a CPU, bf16 from compute capability 8, else fp16")
     load_in_4bit: bool = _setting(False, "Keep the base weights in 4 bits")
     activation_checkpointing: bool | None = _setting(None, "Trade time for memory. Default: when memory is tight")

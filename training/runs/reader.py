@@ -16,7 +16,7 @@ from training.config.settings import FORMAT
 from training.runs import checkpoints, files
 from training.runs.episodes import EpisodeEntry, EpisodeIndex, Outcome
 from training.runs.failures import explain_death
-from training.runs.records import StepRow, WarmStartRow
+from training.runs.records import StepRow, ValidationRow, WarmStartRow
 from training.runs.status import Status
 
 _LOG_BYTES = 65_536
@@ -83,6 +83,9 @@ class Run:
         self._notices = files.Cached(self.path / files.NOTICES, _read_mapping)
         self._steps = files.Tail(self.path / files.STEPS, lambda line, _: StepRow.model_validate_json(line))
         self._warm = files.Tail(self.path / files.WARM_START, lambda line, _: WarmStartRow.model_validate_json(line))
+        self._validation = files.Tail(
+            self.path / files.VALIDATION, lambda line, _: ValidationRow.model_validate_json(line)
+        )
         self._episodes = EpisodeIndex(self.path / files.EPISODES)
 
     def __repr__(self) -> str:
@@ -141,6 +144,11 @@ class Run:
     def warm_start(self, start: int = 0) -> list[WarmStartRow]:
         with self._lock:
             return self._warm.rows()[start:]
+
+    def validation(self) -> list[ValidationRow]:
+        """The points of the validation curve. A run of the first release has none."""
+        with self._lock:
+            return self._validation.rows()[:]
 
     def training_seconds(self) -> tuple[float, float]:
         """Spent so far on the warm start's steps, and on GRPO's."""

@@ -56,6 +56,22 @@ class StepRow(_Row):
     learning_rate: float | None = None
 
 
+class ValidationRow(_Row):
+    """A row of validation.jsonl: the model's score on the same validation problems, with the same random numbers."""
+
+    phase: Literal["base_model", "warm_start", "grpo"]
+    step: int
+    """Within the phase."""
+    seconds: float
+    """Since the run began."""
+    reward: float | None = None
+    fix_rate: float | None = None
+    episodes: int
+    reward_interval: tuple[float, float] | None = None
+    """A 95% interval, as is `fix_rate_interval`."""
+    fix_rate_interval: tuple[float, float] | None = None
+
+
 class WarmStartRow(_Row):
     """A row of warm_start.jsonl: one supervised step."""
 
