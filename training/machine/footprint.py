@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from training.config import RunConfig
-from training.machine import hardware
+from training.machine import devices, hardware
 
 GB = 2**30
 MERGE_UP_TO = 1_000_000_000
@@ -122,9 +122,9 @@ class Fit:
 
 def fit(config: RunConfig, available: int | None = None) -> Fit:
     """Whether training will fit in the memory now free, and if not, what would. May fetch the model's config.json."""
-    device = hardware.accelerator()
+    device = hardware.accelerator(config.device)
     if available is None:
-        cards = hardware.gpus_now()[: config.processes] if device == "cuda" else ()
+        cards = devices.gpus_now()[: config.processes] if device == "cuda" else ()
         available = min((card.free for card in cards), default=0) or hardware.memory()[0] // config.processes
     shape = _shape(config.model, download=True)
     if shape is None:

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-import platform
 import re
-import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
-from importlib import metadata
 from pathlib import Path
-from typing import Literal
 
 import psutil
+
+from envs.errors import BadInput
+from training.machine import devices
 
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -26,46 +23,21 @@ _GPU_MODELS = (
 )
 
 
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    total: int
-    free: int
-
-
-def gpus_now() -> tuple[Gpu, ...]:
-    """The NVIDIA cards that torch will see."""
-    with suppress(metadata.PackageNotFoundError):
-        if metadata.version("torch").endswith("+cpu"):
-            return ()
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,memory.free", "--format=csv,noheader,nounits"]
+def accelerator(device: str = "auto") -> devices.DeviceType:
+    """The device that a run would use. One that cannot be had counts as the CPU."""
     try:
-        answer = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ()
-    rows = [row for line in answer.splitlines() if len(row := line.split(", ")) == 5]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and not visible.startswith("MIG"):
-        names = [name.strip() for name in visible.split(",") if name.strip()]
-        rows = [row for name in names for row in rows if name == row[0] or row[1].startswith(name)]
-    return tuple(Gpu(row[2], *(int(size) * 2**20 if size.isdigit() else 0 for size in row[3:])) for row in rows)
+        return devices.resolve(device)
+    except BadInput:
+        return "cpu"
 
 
-@cache
-def gpus() -> tuple[Gpu, ...]:
-    """As they were when first asked."""
-    return gpus_now()
-
-
-def accelerator() -> Literal["cuda", "mps", "cpu"]:
-    if gpus():
-        return "cuda"
-    return "mps" if (platform.system(), platform.machine()) == ("Darwin", "arm64") else "cpu"
+def gpus() -> tuple[devices.Gpu, ...]:
+    """The NVIDIA cards that torch can use."""
+    return () if devices.gpu_problem() else devices.gpus()
 
 
 def suggested_models() -> list[str]:
-    return list(
-        {"cuda": _GPU_MODELS + _SMALL_MODELS, "mps": _SMALL_MODELS + _GPU_MODELS[:1]}.get(accelerator(), _SMALL_MODELS)
-    )
+    return list(_GPU_MODELS + _SMALL_MODELS if accelerator() == "cuda" else _SMALL_MODELS)
 
 
 def _cgroup(*names: str) -> str:

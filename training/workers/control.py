@@ -18,7 +18,7 @@ import filelock
 
 from envs.errors import BadInput, GymdeckError
 from training.config import RunConfig, validate
-from training.machine import hardware
+from training.machine import devices, hardware
 from training.runs import checkpoints, files, processes, storage
 from training.runs.failures import OUT_OF_DISK, explain_death, explain_error
 from training.runs.reader import Run, Runs
@@ -86,9 +86,7 @@ def _name(config: RunConfig, run_id: str) -> str:
 
 
 def _check_machine(config: RunConfig) -> None:
-    gpus = len(hardware.gpus())
-    if config.processes > gpus > 0:
-        raise BadInput(f"processes is {config.processes}, but this machine has {gpus} GPU(s). Use one process a GPU.")
+    devices.resolve(config.device, config.processes)
     if other := servers.run_using(config.env):
         raise BadInput(f"The run {other.name} is using this server, which has no session to spare. Stop it first.")
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import subprocess
 import sys
 import time
 
-from training.machine import hardware
-from training.machine.children import source_path
+from training.machine import children
 from training.runs import files
 from training.runs.failures import ATTEMPT_MARK
 from training.runs.reader import Run
@@ -34,10 +32,9 @@ def _command(run: Run) -> list[str]:
 
 
 def _environment(run: Run, credential: str | None) -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
+    inherited = children.environment(run.config.device, run.config.processes)
+    variables = {name: value for name, value in inherited.items() if name not in _WITHHELD}
     variables |= {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1", "PYTHONIOENCODING": "utf-8:replace"}
-    variables = hardware.thread_settings(run.config.processes) | variables
-    variables |= source_path()
     if run.config.processes > 1:
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
         variables = ({"GLOO_SOCKET_IFNAME": loopback} if loopback else {}) | variables

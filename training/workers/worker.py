@@ -18,7 +18,7 @@ from types import FrameType
 from typing import NoReturn
 
 from envs.errors import BadInput, GymdeckError
-from training.machine import hardware
+from training.machine import devices, hardware
 from training.runs import failures, files, processes
 from training.runs.progress import remaining_seconds
 from training.runs.status import HEARTBEAT_SECONDS, State, Worker
@@ -196,14 +196,23 @@ class _Supervisor:
                 writer.notice("pause", str(failure))
 
 
+def _hold_to(device: str) -> None:
+    """Sets the threads and the device before torch is imported. Under torchrun, nothing of ours has set them."""
+    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    for name, value in hardware.thread_settings(local_processes).items():
+        os.environ.setdefault(name, value)
+    # Some launchers give no local count. Their ranks pick a card by number, and so need to see them all.
+    os.environ.update(devices.variables(device, local_processes if "LOCAL_WORLD_SIZE" in os.environ else world_size()))
+    if world_size() > 1 and hardware.accelerator(device) != "cuda":
+        os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+
+
 def work(path: str | Path, job: Job | None = None, at_exit: Callable[[], None] = lambda: None) -> NoReturn:
     """Becomes the worker of the run in `path`, and ends the process when the run ends."""
     faulthandler.enable()
-    for name, value in hardware.thread_settings(int(os.environ.get("LOCAL_WORLD_SIZE") or 1)).items():
-        os.environ.setdefault(name, value)
-    if world_size() > 1 and hardware.accelerator() != "cuda":
-        os.environ.setdefault("ACCELERATE_USE_CPU", "true")
-    _Supervisor(Path(path).absolute(), at_exit).run(job or _pipeline)
+    supervisor = _Supervisor(Path(path).absolute(), at_exit)
+    _hold_to(supervisor.writer.config.device)
+    supervisor.run(job or _pipeline)
 
 
 if __name__ == "__main__":

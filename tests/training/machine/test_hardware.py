@@ -63,7 +63,7 @@ def test_size_comes_from_the_models_config_or_else_its_name(seven_b):
 
 
 def test_advice_names_settings_that_really_fit(seven_b, monkeypatch):
-    monkeypatch.setattr(hardware, "accelerator", lambda: "cuda")
+    monkeypatch.setattr(hardware, "accelerator", lambda device: "cuda")
     config = RunConfig(model=seven_b, token_budget=4096)
     roomy, small = footprint.fit(config, 140 * GB), footprint.fit(config, 15 * GB)
     assert (roomy.fits, roomy.tight, roomy.advice) == (True, False, "")
@@ -78,16 +78,3 @@ def test_a_model_of_unknown_size_is_taken_to_fit(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     found = footprint.fit(RunConfig(model=str(tmp_path)))
     assert (found.needed, found.fits) == (None, True)
-
-
-@pytest.mark.parametrize(("visible", "names"), [(None, ["T4", "A10G"]), ("1", ["A10G"]), ("GPU-a", ["T4"]), ("", [])])
-def test_gpus_are_those_that_torch_would_see(tmp_path, monkeypatch, visible, names):
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text("#!/bin/sh\necho '0, GPU-aa, T4, 15360, 15000'\necho '1, GPU-bb, A10G, 23028, 100'\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(hardware.metadata, "version", lambda name: "2.13.0")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [gpu.name for gpu in hardware.gpus_now()] == names
