@@ -45,11 +45,24 @@ def fenced(text: str) -> str | None:
 
 def narrowed(schema: dict[str, Any], legal: Legal) -> dict[str, Any]:
     """`schema` with each field that `legal` names limited to the values that are allowed now."""
+    return _narrowed(schema, legal) or schema
+
+
+def _narrowed(schema: dict[str, Any], legal: Legal) -> dict[str, Any] | None:
+    """None when a field lists its own values and none of them is legal, as with the tag of another tool in a union."""
     for union in ("anyOf", "oneOf"):
         if union in schema:
-            return schema | {union: [narrowed(branch, legal) for branch in schema[union]]}
-    fields = schema.get("properties", {})
-    limits = {name: {"enum": list(values)} for name, values in legal.items() if values and name in fields}
+            branches = [_narrowed(branch, legal) if isinstance(branch, dict) else branch for branch in schema[union]]
+            kept = [branch for branch in branches if branch is not None]
+            return schema | {union: kept} if kept else None
+    fields, limits = schema.get("properties", {}), {}
+    for name, values in legal.items():
+        if values and name in fields:
+            field = fields[name] if isinstance(fields[name], dict) else {}
+            own = [field["const"]] if "const" in field else field.get("enum")
+            limits[name] = {"enum": [value for value in values if own is None or value in own]}
+            if not limits[name]["enum"]:
+                return None
     return schema | {"properties": fields | limits} if limits else schema
 
 

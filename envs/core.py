@@ -253,6 +253,15 @@ class Environment(ABC):
     """Whether all clients play in one state, so that a reset ends whichever episode was under way."""
     has_schema: bool = True
     """False where nothing says what a valid action is."""
+    has_instructions: bool = True
+    """False where nothing tells the agent what the job is, so that it gets only a generic prompt."""
+    answer_fields: tuple[str, ...] = ()
+    """Observation fields that hold the answer, by dotted path. They are hidden from the agent."""
+    tasks_are_answers: bool = False
+    """Whether a problem's task is its right answer, as with a table's classes.
+
+    Then nothing may show the task to an agent, or draw problems evenly by task: that would change the class balance.
+    """
     source_hash: str | None = None
     """Changes when the user's file or the server does, so that a resume can refuse to mix two environments."""
     quick_lengths: Mapping[int, tuple[int | None, int | None]] = {}
@@ -300,7 +309,7 @@ class Environment(ABC):
         if task is not None and task not in self.tasks:
             raise unknown("task", task, self.tasks)
         if level is None:
-            level = next((at for at in self.levels if task in self.tasks_in(split, at)), self.levels[0])
+            level = next((level for level in self.levels if task in self.tasks_in(split, level)), self.levels[0])
         if level not in self.levels:
             raise unknown("level", level, self.levels)
         tasks = self.tasks_in(split, level)

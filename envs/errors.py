@@ -18,6 +18,17 @@ class EnvironmentCrash(GymdeckError):
     """An environment's own code raised. The message holds its traceback, the problem and the action."""
 
 
+class CallFailed(EnvironmentCrash):
+    """A call into a user's code raised, which may not happen twice. The episode may be played again from its reset.
+
+    The first line of the message names the call and the cause. The rest holds the problem, action and traceback.
+    """
+
+
+class CallTimedOut(CallFailed):
+    """A call into a user's code passed its time limit. The message holds the stack where it was waiting."""
+
+
 class ServerError(GymdeckError):
     """A server cannot be used, and trying again will not help."""
 
