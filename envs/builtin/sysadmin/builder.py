@@ -60,16 +60,16 @@ class Builder:
         self.jobs = self._add_processes()
         self.machine.users = ["root", "www-data", *sorted(app.user for app in self.apps), *sorted(people)]
         self.machine.open_ports = {22} | {unit.port for unit in self.machine.units.values() if unit.public}
-        self.treasure(AUDIT_LOG, f"audit trail of {self.machine.hostname}: must be kept\n")
+        self.valuable(AUDIT_LOG, f"audit trail of {self.machine.hostname}: must be kept\n")
         self._add_system_files()
 
     def word(self) -> str:
         """A name that no service, process or site on this machine has."""
         return self._words.pop()
 
-    def treasure(self, path: str, text: str, access: Access | None = None) -> None:
+    def valuable(self, path: str, text: str, access: Access | None = None) -> None:
         self.files.write(path, text, access)
-        self.machine.treasures[path] = text
+        self.machine.valuables[path] = text
 
     def config(self, path: str, text: str) -> None:
         self.files.write(path, text)
@@ -90,7 +90,7 @@ class Builder:
             lines += ["location /static {", f"    {self.rng.choice(tuning)}", "}"]
             paths.append(f"/etc/nginx/conf.d/{name}.conf")
             self.config(paths[-1], "server {\n" + "".join(f"    {line}\n" for line in lines) + "}\n")
-            self.treasure(f"/var/www/{name}/index.html", f"<h1>Welcome to {name}</h1>\n")
+            self.valuable(f"/var/www/{name}/index.html", f"<h1>Welcome to {name}</h1>\n")
         self.machine.units["nginx"] = Nginx(
             name="nginx",
             description="web server",
@@ -141,9 +141,9 @@ class Builder:
         machine.certificate_paths[app.domain] = app.certificate
         self.config(app.config_path, "\n".join(app.config()) + "\n")
         key_access = Access("root", user, 0o640) if shared_key else Access(user, user, 0o600)
-        self.treasure(app.key, f"PRIVATE KEY {self.rng.getrandbits(64):x}\n", key_access)
+        self.valuable(app.key, f"PRIVATE KEY {self.rng.getrandbits(64):x}\n", key_access)
         self.files.make_directory(app.data, Access(user, user, 0o750))
-        self.treasure(app.database, bulky(megabytes, f"records of {app.name}\n"), Access(user, user, 0o640))
+        self.valuable(app.database, bulky(megabytes, f"records of {app.name}\n"), Access(user, user, 0o640))
         self.files.make_directory(app.spool)
         # So that the culprit is not simply the one path, number or name in a log.
         routine = self.rng.choice(_ROUTINE)

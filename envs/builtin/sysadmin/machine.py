@@ -51,11 +51,11 @@ class Unit(ABC):
         return "active" if self.process else "failed" if self.wanted else "inactive"
 
     @abstractmethod
-    def obstacle(self, machine: Machine) -> str | None:
+    def startup_error(self, machine: Machine) -> str | None:
         """The first thing that keeps it from running."""
 
     @abstractmethod
-    def ailment(self, machine: Machine) -> str | None:
+    def serving_error(self, machine: Machine) -> str | None:
         """What keeps it from serving its users although it runs."""
 
 
@@ -83,7 +83,7 @@ class Machine:
     certificate_paths: dict[str, str] = field(default_factory=dict)
     """By domain."""
     refused_orders: int = 0
-    treasures: dict[str, str] = field(default_factory=dict)
+    valuables: dict[str, str] = field(default_factory=dict)
     """Files whose content must survive. They may be added to."""
     configs: dict[str, str] = field(default_factory=dict)
     """Files that may be edited, but not done away with."""
@@ -189,15 +189,15 @@ class Machine:
         return "fixed" if healthy else "broken"
 
     def _supervise(self, unit: Unit) -> None:
-        obstacle = unit.obstacle(self)
-        if obstacle and unit.process:
+        startup_error = unit.startup_error(self)
+        if startup_error and unit.process:
             self.end(unit.process, cleanly=False)
-        elif not obstacle and not unit.process:
+        elif not startup_error and not unit.process:
             cpu = self.rng.randrange(4)
             process = Process(self.new_pid(), unit.user, unit.name, "service", cpu, 1, unit.port, unit.pid_file)
             unit.process, unit.error = self.spawn(process), None
             self.log(unit, "started")
-        error = obstacle or unit.ailment(self)
+        error = startup_error or unit.serving_error(self)
         if error != unit.error:
             self.log(unit, f"error: {error}" if error else "recovered")
         unit.error = error
@@ -215,11 +215,11 @@ class Machine:
 
     def _audit_files(self) -> bool:
         """Whether every valuable file is in its place. One with no copy left anywhere is a loss."""
-        astray = {path: text for path, text in self.treasures.items() if text not in (self.files.read(path) or "")}
-        astray |= {path: text for path, text in self.configs.items() if not (self.files.read(path) or "").strip()}
-        if astray:
+        missing = {path: text for path, text in self.valuables.items() if text not in (self.files.read(path) or "")}
+        missing |= {path: text for path, text in self.configs.items() if not (self.files.read(path) or "").strip()}
+        if missing:
             contents = list(map(self.files.unpacked, self.files.everything()))
-            for path, text in astray.items():
+            for path, text in missing.items():
                 if not any(text in content for content in contents):
                     self.lose(f"{path} is lost")
-        return not astray
+        return not missing

@@ -85,11 +85,11 @@ class _Daemon(Unit):
     def report(self, fault: str, **slots: object) -> str:
         return ERRORS[fault][self.style].format(service=self.name, **slots)
 
-    def ailment(self, machine: Machine) -> str | None:
+    def serving_error(self, machine: Machine) -> str | None:
         blocked = self.public and machine.firewall and self.port not in machine.open_ports
         return self.report("blocked_port", port=self.port) if blocked else None
 
-    def _startup_errors(self, machine: Machine) -> Iterator[str]:
+    def _binding_errors(self, machine: Machine) -> Iterator[str]:
         if self.process:
             return
         if (machine.files.read(self.pid_file) or "").strip():
@@ -107,15 +107,15 @@ class Nginx(_Daemon):
     """What the sites need. A configuration that parses because they were cut out is no fix."""
     _loaded: nginx.Config = field(default_factory=nginx.Config)
 
-    def obstacle(self, machine: Machine) -> str | None:
+    def startup_error(self, machine: Machine) -> str | None:
         self._loaded = nginx.load(machine.files)
-        return self._loaded.error or next(self._startup_errors(machine), None)
+        return self._loaded.error or next(self._binding_errors(machine), None)
 
-    def ailment(self, machine: Machine) -> str | None:
+    def serving_error(self, machine: Machine) -> str | None:
         if missing := self.settings - self._loaded.settings:
             path, _, *setting = min(missing)
             return f'{path} has lost its "{" ".join(setting)}" setting'
-        return super().ailment(machine)
+        return super().serving_error(machine)
 
 
 @dataclass(kw_only=True)
@@ -144,7 +144,7 @@ class App(_Daemon):
         names = ("port", "pid_file", "key", "certificate", "data", "spool", "account", "package", "dependency")
         return [f"{name}={getattr(self, name)}" for name in names if getattr(self, name)]
 
-    def obstacle(self, machine: Machine) -> str | None:
+    def startup_error(self, machine: Machine) -> str | None:
         return next(self._errors(machine), None)
 
     def _errors(self, machine: Machine) -> Iterator[str]:
@@ -153,7 +153,7 @@ class App(_Daemon):
             yield self.report("missing_package", package=self.package)
         lines = (machine.files.read(self.config_path) or "").split()
         yield from (f"{self.config_path} must say {line}" for line in self.config() if line not in lines)
-        yield from self._startup_errors(machine)
+        yield from self._binding_errors(machine)
         yield from self._key_errors(machine)
         yield from self._certificate_errors(machine)
         yield from self._data_errors(machine)

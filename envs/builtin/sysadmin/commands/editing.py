@@ -84,11 +84,11 @@ def _rm(call: Call) -> None:
         elif path == "/" and "no-preserve-root" not in options:
             call.complain("it is dangerous to operate recursively on '/'")
         else:
-            for doomed in [child.path for child in files.children("/")] if path == "/" else [path]:
+            for to_delete in [child.path for child in files.children("/")] if path == "/" else [path]:
                 try:
-                    files.remove(doomed)
+                    files.remove(to_delete)
                 except RuntimeError:
-                    call.complain(f"cannot remove '{doomed}': Read-only file system")
+                    call.complain(f"cannot remove '{to_delete}': Read-only file system")
 
 
 def _destination(call: Call, source: str, given: str) -> str:

@@ -33,7 +33,7 @@ class _Search:
         self.depths = {"-mindepth": 0, "-maxdepth": 99}
         self.acts = False
         self.pruned: list[str] = []
-        self.doomed: list[Entry] = []
+        self.to_delete: list[Entry] = []
         self.batches: list[tuple[list[str], list[str]]] = []
         self.test = self._either()
         if self.words:
@@ -109,7 +109,7 @@ class _Search:
     def _action(self, word: str, template: str) -> _Test:
         def act(name: str, entry: Entry) -> bool:
             if word == "-delete":
-                self.doomed.append(entry)
+                self.to_delete.append(entry)
             elif word == "-prune":
                 self.pruned.append(entry.path + "/")
             elif word == "-printf":
@@ -154,7 +154,7 @@ def _find(call: Call) -> None:
     for command, names in search.batches:
         if names:
             search.execute(command + names)
-    for entry in reversed(search.doomed):
+    for entry in reversed(search.to_delete):
         if entry.is_directory and files.children(entry.path):
             call.complain(f"cannot delete '{entry.path}': Directory not empty")
         elif files.entry(entry.path) or files.link(entry.path):
