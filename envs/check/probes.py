@@ -70,9 +70,9 @@ class Probes:
             episode = self._play(first, script, key, turns)
             for other in others:
                 twin = self._again(episode, other)
-                if _story(twin) == _story(episode):
+                if _trajectory(twin) == _trajectory(episode):
                     continue
-                if all(_story(self._again(one, one.problem)) == _story(one) for one in (episode, twin)):
+                if all(_trajectory(self._again(one, one.problem)) == _trajectory(one) for one in (episode, twin)):
                     return "seeded"
                 if _rewards(twin) != _rewards(episode):
                     return "unseeded"
@@ -163,7 +163,7 @@ def _rewards(episode: Episode) -> list[float]:
     return [turn.step.reward for turn in episode.turns if turn.valid]
 
 
-def _story(episode: Episode) -> tuple[Transcript, list[float]]:
+def _trajectory(episode: Episode) -> tuple[Transcript, list[float]]:
     return episode.transcript, _rewards(episode)
 
 

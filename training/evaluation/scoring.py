@@ -36,7 +36,7 @@ def score_agent(
         config, weights = run.config, trained_weights(run)
     elif agent not in env.scripts and "/" not in agent and not folder.is_dir():
         raise BadInput(f"{unknown('agent', agent, env.scripts)} Or give a run's folder, or a model as owner/name.")
-    levels = [at for at in config.levels or () if at in env.levels] if level is None else [level]
+    levels = [own for own in config.levels or () if own in env.levels] if level is None else [level]
     entries = evaluation_problems(env, split, levels, task, episodes, seed)
     with closing(ModelProcess()) as process:
         player: rollout.Agent

@@ -136,7 +136,7 @@ def _collapsed(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
 def _rise(rows: Sequence[StepRow], field: str) -> tuple[float, float]:
     """The change from the first steps at the current level to the last ones, and that in standard errors."""
     level = rows[-1].level
-    since = next((at + 1 for at in range(len(rows) - 1, -1, -1) if rows[at].level != level), 0)
+    since = next((index + 1 for index in range(len(rows) - 1, -1, -1) if rows[index].level != level), 0)
     steps = min((len(rows) - since) // 2, 2 * _TREND_STEPS)
     first, last = _recent(rows[since : since + steps], field, steps), _recent(rows, field, steps)
     if steps < _SHORT_WINDOW or not first or not last:
@@ -150,8 +150,8 @@ def _reward_without_fixes(rows: Sequence[StepRow], config: RunConfig) -> Diagnos
     # Near the ceiling the fix rate has no room to rise, and reward rightly does as episodes get shorter.
     if len(rows) < 2 * _TREND_STEPS or not fix_rates or fmean(fix_rates) > 0.7:
         return None
-    (reward, sureness), (fixes, _) = _rise(rows, "reward"), _rise(rows, "fix_rate")
-    if sureness < 4 or fixes > 0.02:
+    (reward, standard_errors), (fixes, _) = _rise(rows, "reward"), _rise(rows, "fix_rate")
+    if standard_errors < 4 or fixes > 0.02:
         return None
     return Diagnosis(
         "reward_without_fixes",

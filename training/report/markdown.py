@@ -51,9 +51,12 @@ def duration(seconds: float) -> str:
 def table(head: Sequence[str], rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> str:
     cells = [[plain(cell) for cell in row] for row in (head, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    rule = ["-" * (width - 1) + (":" if at in right else "-") for at, width in enumerate(widths)]
+    rule = ["-" * (width - 1) + (":" if column in right else "-") for column, width in enumerate(widths)]
     padded = [
-        [cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row)]
+        [
+            cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+            for column, cell in enumerate(row)
+        ]
         for row in cells
     ]
     return "\n".join(f"| {' | '.join(row)} |" for row in (padded[0], rule, *padded[1:]))
@@ -105,7 +108,9 @@ def breakdown_section(results: Results) -> list[str]:
     shown = {key: agents[key] for key in (*MODELS, best) if key in agents}
     metric = main_metric(agents)
     levels = {key: scores["all"]["levels"] for key, scores in shown.items()}
-    tasks = {key: {task: at for task, at in scores.items() if task != "all"} for key, scores in shown.items()}
+    tasks = {
+        key: {task: averages for task, averages in scores.items() if task != "all"} for key, scores in shown.items()
+    }
     return _breakdown("level", levels, metric) + _breakdown("task", tasks, metric)
 
 

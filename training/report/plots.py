@@ -70,12 +70,12 @@ def _bars(agents: Mapping[str, Sequence[Record]], metric: str) -> Figure | None:
         return None
     figure = Figure((7, 1.2 + 0.42 * len(shown)), layout="constrained")
     axes = figure.subplots()
-    for at, (phase, values) in enumerate(shown.items()):
+    for index, (phase, values) in enumerate(shown.items()):
         mean, (low, high) = fmean(values), _interval(values, metric)
-        axes.barh(at, mean, 0.62, color=_COLOURS.get(phase, _GREY))
-        axes.plot([low, high], [at, at], color=_INK, linewidth=1.2)
+        axes.barh(index, mean, 0.62, color=_COLOURS.get(phase, _GREY))
+        axes.plot([low, high], [index, index], color=_INK, linewidth=1.2)
         words = markdown.figure(mean, metric)
-        axes.annotate(words, (max(high, 0), at), (6, 0), textcoords="offset points", va="center", fontsize=9)
+        axes.annotate(words, (max(high, 0), index), (6, 0), textcoords="offset points", va="center", fontsize=9)
     axes.set_yticks(range(len(shown)), [_name(phase.removeprefix(BASELINE)) for phase in shown])
     axes.invert_yaxis()
     axes.axvline(0, color=_GREY, linewidth=0.8)
@@ -94,7 +94,7 @@ def _points(rows: Sequence[Any], field: str) -> list[tuple[int, float]]:
 def _curve(axes: Axes, points: Sequence[tuple[int, float]], field: str, colour: str) -> None:
     steps, values = zip(*points, strict=True)
     window = max(1, min(len(values) // 6, 100))
-    smooth = [fmean(values[max(0, at - window // 2) : at + window // 2 + 1]) for at in range(len(values))]
+    smooth = [fmean(values[max(0, index - window // 2) : index + window // 2 + 1]) for index in range(len(values))]
     marker = "o" if len(values) < 12 else None
     if window > 1:
         axes.plot(steps, values, color=colour, alpha=0.25, linewidth=1, label="each step")
@@ -129,8 +129,8 @@ def _details(run: Run) -> Figure | None:
     columns = min(3, len(panels))
     rows = -(-len(panels) // columns)
     figure = Figure((max(5, 3.2 * columns), 2.3 * rows), layout="constrained")
-    for at, (title, field, points, stage) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, at)
+    for index, (title, field, points, stage) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, index)
         if field == "level":
             axes.step(*zip(*points, strict=True), color=_COLOURS[stage], linewidth=2, where="post")
             for axis in (axes.xaxis, axes.yaxis):

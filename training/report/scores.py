@@ -57,12 +57,12 @@ def summary(records: Sequence[Record]) -> dict[str, Any]:
     """One agent's averages for `all` and for each task, each also by level. Unscored episodes count in none."""
     tasks = {"all (task)" if task == "all" else task: rows for task, rows in _by(records, "task").items()}
     return {
-        task: _averages(rows) | {"levels": {level: _averages(at) for level, at in _by(rows, "level").items()}}
+        task: _averages(rows) | {"levels": {level: _averages(part) for level, part in _by(rows, "level").items()}}
         for task, rows in ({"all": records} | tasks).items()
     }
 
 
-def _story(record: Record) -> tuple[Any, ...]:
+def _trajectory(record: Record) -> tuple[Any, ...]:
     turns = ((turn["reply"], turn["observation"]) for turn in record["turns"])
     return record["problem"]["task"], record["start"], record["reward"], *turns
 
@@ -74,7 +74,9 @@ def _compare(before: Sequence[Record], after: Sequence[Record], greedy: bool) ->
         pairs = [pair for pair in both if all(value_of(record, metric) is not None for record in pair)]
         if pairs:
             # A greedy model plays one problem the same way each time, so playing it again is no more evidence.
-            independent = len({(_story(first), _story(second)) for first, second in pairs}) if greedy else None
+            independent = (
+                len({(_trajectory(first), _trajectory(second)) for first, second in pairs}) if greedy else None
+            )
             scores = [values_of(side, metric) for side in zip(*pairs, strict=True)]
             yield {"metric": metric} | asdict(paired(scores[0], scores[1], independent))
 

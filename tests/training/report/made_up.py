@@ -54,5 +54,5 @@ def whole_run(path, problems=64, steps=40, **settings):
     for phase, chance in CHANCES.items():
         outcomes = [rng.random() < chance for _ in range(problems)]
         measures = [{"bugs_found": 2 * fixed, "total_bugs": 2, "coverage_pct": 30 + 50 * fixed} for fixed in outcomes]
-        score(writer, phase, [episode(at, outcomes[at], measures=measures[at]) for at in range(problems)])
+        score(writer, phase, [episode(index, outcomes[index], measures=measures[index]) for index in range(problems)])
     return writer

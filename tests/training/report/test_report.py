@@ -55,7 +55,7 @@ def test_a_whole_run_gets_every_table_comparison_and_chart(tmp_path):
 
 def test_a_summary_is_by_task_and_level_and_leaves_out_unscored_episodes():
     played = [episode(0, True, measures={"bugs_found": 2}), episode(1, False, 0.5), episode(2, False, 0.0), lost(3)]
-    table = report.summary([at.record() for at in played])
+    table = report.summary([one.record() for one in played])
     levels = table["all"].pop("levels")
     assert table["all"] == {"total_reward": 0.5, "fix_rate": 1 / 3, "bugs_found": 2, "episodes": 3, "unscored": 1}
     assert levels["1"] == {"total_reward": 0.5, "fix_rate": 0, "episodes": 1, "unscored": 1}
@@ -72,8 +72,8 @@ def test_an_environments_names_cannot_replace_the_reports_own():
 
 def test_pairs_follow_the_problem_and_drop_where_either_side_is_unscored(tmp_path):
     writer = empty_run(tmp_path)
-    score(writer, "base_model", [lost(0), *(episode(at, False, float(at)) for at in range(1, 30))])
-    after = [*(episode(at, False, at + 0.25) for at in range(29)), lost(29)]
+    score(writer, "base_model", [lost(0), *(episode(index, False, float(index)) for index in range(1, 30))])
+    after = [*(episode(index, False, index + 0.25) for index in range(29)), lost(29)]
     writer.add_episodes("trained_model", None, reversed(list(enumerate(after))))
     results, text = written(writer)
     row = row_of(results, "base_model", "total_reward")
@@ -85,7 +85,7 @@ def test_unknown_success_is_null_and_has_no_chart(tmp_path):
     writer = empty_run(tmp_path)
     writer.add_step(StepRow(step=1, reward=0.5, seconds=1))
     for phase in ("base_model", "trained_model"):
-        score(writer, phase, [episode(at, None, at % 2 + 0.5) for at in range(4)])
+        score(writer, phase, [episode(index, None, index % 2 + 0.5) for index in range(4)])
     results, text = written(writer, final=True)
     assert results["trained_model"]["all"]["fix_rate"] is None and "Fix rate" not in text
     assert "too few episodes to tell" in results["verdict"] and "warm_start_model" not in results
@@ -106,7 +106,7 @@ def test_a_partial_or_unevaluated_run_is_reported_as_such(tmp_path):
 def test_one_problem_played_many_times_is_called_that(tmp_path, greedy, problems, verdict):
     writer = empty_run(tmp_path, eval_greedy=greedy)
     for phase, fixed in (("base_model", False), ("trained_model", True)):
-        score(writer, phase, [episode(at, fixed, float(fixed), "At 0, 0", task="grid") for at in range(64)])
+        score(writer, phase, [episode(index, fixed, float(fixed), "At 0, 0", task="grid") for index in range(64)])
     results, text = written(writer)
     row = row_of(results, "base_model", "fix_rate")
     assert row["problems"] == problems and row["verdict"].startswith(verdict)
