@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 import tomllib
@@ -11,7 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
+import json5
+from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, ScalarNode, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError
 
 from envs import registry
 from envs.errors import BadInput
@@ -24,12 +26,11 @@ MAX_DEPTH = 32
 MAX_CONFIG_VALUES = 100_000
 
 _RUN_HEADER = ("format", "id", "created", "versions")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_OLD_BOOLEANS = {
+    spelling: word in ("yes", "on")
+    for word in ("yes", "no", "on", "off")
+    for spelling in (word, word.title(), word.upper())
+}
 
 
 def _read_text(path: Path, limit: int) -> str:
@@ -43,23 +44,22 @@ def _read_text(path: Path, limit: int) -> str:
         raise BadInput(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
     if raw is None or len(raw) > limit:
         raise BadInput(f"{path} is larger than {limit // 2**10:,} KiB, the most that is read.")
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in text:
         raise BadInput(f"{path} is not UTF-8 text. Save the file as UTF-8.")
     text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-    # Copied from a chat or a README with its fence. The lines keep their numbers.
+    # A file copied from a chat or a README may still have its code fence. Removing it keeps the line numbers.
     if (fence := re.match(r"(\s*+)```\w*", text)) and text.rstrip().endswith("\n```"):
         return fence[1] + text.rstrip()[fence.end() : -3]
     return text
 
 
 def _check_size(data: Any, most: float = float("inf")) -> None:
-    """Counts as it goes, since a few lines of YAML aliases can stand for a billion values."""
+    """Refuses data that is too deep or too large. It stops at the limit, since YAML aliases can stand for billions."""
     waiting, seen = [(data, 1)], 0
     while waiting:
         value, depth = waiting.pop()
@@ -80,25 +80,26 @@ def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return table
 
 
-class _Yaml(yaml.SafeLoader):
-    """Numbers as YAML 1.2 reads them: 1e-5 is a number, 010 is ten, and 1:30 and dates are text."""
+class _Constructor(SafeConstructor):
+    """YAML 1.2, except that yes, no, on and off are booleans, as people expect, and that a date stays text."""
 
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if isinstance(node, yaml.ScalarNode) and node.style is None:
-            if re.fullmatch(r"[-+]?[0-9]+", node.value):
-                return int(node.value)
-            if re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+", node.value):
-                return float(node.value)
-            if node.tag.endswith(":timestamp") or ":" in node.value:
+    def construct_object(self, node: Node, deep: bool = False) -> Any:
+        if isinstance(node, ScalarNode) and node.style is None:
+            if node.value in _OLD_BOOLEANS:
+                return _OLD_BOOLEANS[node.value]
+            # The library takes a lone underscore for a number, and fails on it.
+            if node.tag.endswith(":timestamp") or set(node.value.lstrip("+-.")) == {"_"}:
                 return node.value
         return super().construct_object(node, deep)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        scalars = [(key, value) for key, value in node.value if isinstance(key, yaml.ScalarNode)]
-        _without_repeats((key.value, value.value) for key, value in scalars if key.value != "<<")
-        return super().construct_mapping(node, deep)
+    def check_mapping_key(self, node: Node, key_node: Node, mapping: Any, key: Any, value: Any) -> bool:
+        """A key may be repeated with the same value. The library's own message would quote both values."""
+        return True
 
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+    def flatten_mapping(self, node: MappingNode) -> None:
+        scalars = [(key.value, value.value) for key, value in node.value if isinstance(key, ScalarNode)]
+        if node.merge is None:
+            _without_repeats((key, value) for key, value in scalars if key != "<<")
         super().flatten_mapping(node)
         if len(node.value) > MAX_CONFIG_VALUES:
             raise ValueError(f"it holds more than {MAX_CONFIG_VALUES:,} values")
@@ -113,14 +114,16 @@ def _strict_json(text: str) -> str:
 
 
 def _parse_json(text: str) -> Any:
-    return json.loads(_strict_json(text), object_pairs_hook=_without_repeats)
+    # json5 leaves an escaped emoji as two halves, which the round trip joins.
+    return json.loads(json.dumps(json5.loads(text, object_pairs_hook=_without_repeats)))
 
 
 def _parse_yaml(text: str) -> Any:
+    parser = YAML(typ="safe", pure=True)
+    parser.Constructor, parser.max_depth = _Constructor, MAX_DEPTH + 1
+    # YAML forbids the tabs that many editors indent with.
     text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
-    if re.search(rf"(?:[\[{{]\s*+){{{MAX_DEPTH + 1}}}", text):
-        raise RecursionError  # The scanner is quadratic in open brackets.
-    documents = [document for document in yaml.load_all(text, _Yaml) if document is not None]
+    documents = [document for document in parser.load_all(text) if document is not None]
     if len(documents) > 1:
         raise ValueError("it holds several documents. Keep one")
     return documents[0] if documents else {}
@@ -135,12 +138,12 @@ def _syntax_of(path: Path, text: str) -> str:
 
 
 def _cause(error: Exception) -> str:
-    """Never quotes the file, which may hold a secret."""
-    if isinstance(error, RecursionError):
+    """Why a file could not be parsed. It never quotes a value, because the file may hold a secret."""
+    if isinstance(error, RecursionError | MaxDepthExceededError):
         return f"it is nested more than {MAX_DEPTH} deep"
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+    if isinstance(error, MarkedYAMLError) and error.problem_mark:
         return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return str(error)
+    return str(error).replace("<string>:", "line ")
 
 
 def read_config_file(path: str | Path) -> dict[str, Any]:
@@ -155,7 +158,7 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
     try:
         data = tomllib.loads(text) if syntax == "TOML" else _parse_json(text) if syntax == "JSON" else _parse_yaml(text)
         _check_size(data, MAX_CONFIG_VALUES)
-    except (ValueError, OverflowError, RecursionError, yaml.YAMLError) as error:
+    except (ValueError, OverflowError, RecursionError, YAMLError) as error:
         hint = " Replace its curly quotes with straight ones." if re.search("[\u201c\u201d]", text) else ""
         raise BadInput(f"{path} is not valid {syntax}: {_cause(error)}.{hint}") from None
     if not isinstance(data, dict):
@@ -172,10 +175,10 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
 def read_settings(path: str | Path) -> dict[str, Any]:
     """A config file's settings under their proper names. A relative path in it is looked for beside it first.
 
-    `out` is among them if the file has it, although it is no field of RunConfig.
+    `out` (TRL's `output_dir`) is among them if the file has it, although it is no field of RunConfig.
     """
     data = read_config_file(path)
-    out = [data.pop(key) for key in list(data) if str(key).strip("- ").lower() == "out"]
+    out = [data.pop(key) for key in list(data) if re.sub(r"[\s_-]", "", str(key)).lower() in ("out", "outputdir")]
     try:
         settings = name_settings(data)
     except BadInput as error:

@@ -55,6 +55,50 @@ def test_yaml_numbers_are_numbers_inside_options_too(saved):
     assert read_config_file(path)["env_options"] == {"cost": 0.001, "when": "2026-01-02", "at": "1:30", "id": "007"}
 
 
+def test_yes_and_no_in_yaml_are_booleans_and_a_repeated_key_may_agree_with_itself(saved):
+    path = saved("run.yaml", "steps: 2\nsteps: 2\nenv_options: {hints: no, fog: On, word: 'no', blank: _, y: n}")
+    options = {"hints": False, "fog": True, "word": "no", "blank": "_", "y": "n"}
+    assert read_config_file(path) == {"steps": 2, "env_options": options}
+
+
+def test_an_escaped_emoji_in_json_is_one_character(saved):
+    assert read_config_file(saved("a.json", json.dumps({"task": "\U0001f600"}))) == {"task": "\U0001f600"}
+
+
+def test_a_trl_config_loads_under_our_names(saved):
+    lines = "model_name_or_path: a/b\nnum_generations: 4\nmax_completion_length: 32\nmax_steps: 2\n"
+    found = read_settings(saved("trl.yaml", f"{lines}lora_r: 4\nscale_rewards: false\noutput_dir: there"))
+    assert found.pop("out") == "there"
+    ours = {"model": "a/b", "group_size": 4, "max_new_tokens": 32, "steps": 2, "lora_rank": 4, "scale_rewards": "none"}
+    assert make_config(found) == make_config(ours)
+
+
+def test_all_unknown_keys_are_listed_at_once(saved):
+    words = r"'stepz' \(did you mean 'steps'.*'use_vllm', 'bf16' \(give `precision: bf16`"
+    with pytest.raises(BadInput, match=words):
+        read_settings(saved("a.yaml", "stepz: 1\nseed: 1\nuse_vllm: true\nbf16: true"))
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://huggingface.co/a/b.5",
+        " hf.co/a/b.5/ ",
+        "https://huggingface.co/a/b.5/tree/main",
+        "https://huggingface.co/a/b.5/blob/main/config.json",
+        "https://www.huggingface.co/a/b.5?library=transformers#use",
+    ],
+)
+def test_a_models_hub_page_stands_for_the_model(address):
+    assert make_config({"model": address}).model == "a/b.5"
+
+
+@pytest.mark.parametrize("rest", ["tree/v2", "tree/main/checkpoint-4"])
+def test_a_revision_or_a_folder_on_the_hub_is_never_swapped_for_the_main_model(rest):
+    with pytest.raises(BadInput, match="hf download"):
+        make_config({"model": f"https://huggingface.co/a/b/{rest}"})
+
+
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
 MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1}, ' * 9}]}}\n" for n in range(1, 12))
 
@@ -96,8 +140,8 @@ def test_a_missing_file_or_a_folder_is_refused(tmp_path):
             read_config_file(path)
 
 
-def test_a_runs_own_config_can_be_reused(root):
-    writer = writer_at(root / "run", seed=7)
+def test_a_runs_own_config_can_be_reused(tmp_path):
+    writer = writer_at(tmp_path / "run", seed=7)
     assert make_config(read_settings(writer.path / "config.json")).seed == 7
 
 
