@@ -262,6 +262,8 @@ class Environment(ABC):
 
     Then nothing may show the task to an agent, or draw problems evenly by task: that would change the class balance.
     """
+    test_sets: Mapping[str, int] = {}
+    """Further held-out sets, scored beside the test problems. Adding a set's number to a test seed draws from it."""
     source_hash: str | None = None
     """Changes when the user's file or the server does, so that a resume can refuse to mix two environments."""
     quick_lengths: Mapping[int, tuple[int | None, int | None]] = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import copy
-import hashlib
 import inspect
 import itertools
 import json
@@ -25,34 +24,22 @@ from envs.actions import Action, JsonAction, TaggedText
 from envs.core import Environment, Problem, Session, Step, Transcript
 from envs.errors import BadInput, EnvironmentCrash, GymdeckError, InvalidAction, unknown
 from envs.user import source as user_source
-from envs.user.source import OUR_PACKAGES, UserSource, nodes_of, sources_of
-
-FILE_SPEC = re.compile(r"(?!\w+://)(?P<path>.+\.py)(?::(?P<name>[^:/\\]*))?")
+from envs.user.calls import loading
+from envs.user.source import OUR_PACKAGES, UserSource, hash_of, nodes_of, read_sources, sources_of, split_spec
 
 _STEP_SHAPE = 'a dict such as {"observation": "...", "reward": 0.0, "done": False}'
 # Where `reset` takes no split, each split gets seeds of its own, all below 2**32 as NumPy requires.
 _SEEDS = {"train": range(2**31), "validation": range(2**31, 3 * 2**30), "test": range(3 * 2**30, 2**32)}
 
 
-def split_spec(spec: str) -> tuple[Path, str]:
-    """The file and the class's name in `file.py:Class`. The name is empty when left out."""
-    match = FILE_SPEC.fullmatch(spec.strip())
-    if match is None:
-        raise BadInput(f"{spec!r} does not name a class in a file. Write it as file.py:Class.")
-    try:
-        return Path(match["path"]).expanduser().resolve(), (match["name"] or "").strip()
-    except (ValueError, RuntimeError, OSError) as error:
-        raise BadInput(f"{match['path']!r} is not a usable path: {error}") from None
-
-
 def source_hash(spec: str) -> str:
     """A hash of the file in `spec` and the files beside it that it imports. Nothing is run."""
-    return _hash(_read(split_spec(spec)[0]))
+    return hash_of(read_sources(split_spec(spec)[0]))
 
 
 def load_file(spec: str, options: Mapping[str, Any]) -> UserEnvironment:
     path, name = split_spec(spec)
-    sources, source = _read(path), UserSource(path)
+    sources, source = read_sources(path), UserSource(path)
     try:
         with loading(str(path)):
             module = source.run()
@@ -68,30 +55,6 @@ def load_class(kind: Any, options: Mapping[str, Any]) -> UserEnvironment:
     with suppress(TypeError, OSError):
         sources = sources_of(Path(inspect.getfile(kind)))
     return UserEnvironment(kind, options, sources)
-
-
-@contextmanager
-def loading(what: str) -> Iterator[None]:
-    """Turns a failure of the user's code, while it is imported or set up, into BadInput with its traceback."""
-    try:
-        yield
-    except GymdeckError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise BadInput(f"{what} could not be loaded.\n{_traceback(error)}") from None
-
-
-def _read(path: Path) -> Mapping[Path, bytes]:
-    try:
-        if not path.is_file():
-            raise BadInput(f"There is no file {path}. Give the environment as path/to/file.py:Class.")
-        return sources_of(path)
-    except OSError as error:
-        raise BadInput(f"Cannot read {error.filename}: {error.strerror}.") from None
-
-
-def _hash(sources: Mapping[Path, bytes]) -> str:
-    return hashlib.sha256(b"\0".join(sources.values())).hexdigest()
 
 
 def _class_in(module: Any, path: Path, name: str) -> type:
@@ -185,7 +148,7 @@ class UserEnvironment(Environment):
     ) -> None:
         super().__init__()
         self.name = getattr(kind, "__name__", str(kind))
-        self.source_hash = _hash(sources)
+        self.source_hash = hash_of(sources)
         self._kind, self._arguments, self._unload = kind, dict(options), unload
         self._open: dict[int, _UserSession] = {}
         self._numbers = itertools.count()

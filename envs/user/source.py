@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import ast
 import builtins
+import hashlib
 import importlib
+import re
 import sys
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,8 +20,35 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from envs.errors import BadInput
+
+FILE_SPEC = re.compile(r"(?!\w+://)(?P<path>.+\.py)(?::(?P<name>[^:/\\]*))?")
 OUR_PACKAGES = ("envs", "training", "gymdeck")
 _OUR_FOLDER = Path(__file__).resolve().parents[2]
+
+
+def split_spec(spec: str) -> tuple[Path, str]:
+    """The file and the class's name in `file.py:Class`. The name is empty when left out."""
+    match = FILE_SPEC.fullmatch(spec.strip())
+    if match is None:
+        raise BadInput(f"{spec!r} does not name a class in a file. Write it as file.py:Class.")
+    try:
+        return Path(match["path"]).expanduser().resolve(), (match["name"] or "").strip()
+    except (ValueError, RuntimeError, OSError) as error:
+        raise BadInput(f"{match['path']!r} is not a usable path: {error}") from None
+
+
+def read_sources(path: Path) -> Mapping[Path, bytes]:
+    try:
+        if not path.is_file():
+            raise BadInput(f"There is no file {path}. Give it as path/to/file.py:Name.")
+        return sources_of(path)
+    except OSError as error:
+        raise BadInput(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def hash_of(sources: Mapping[Path, bytes]) -> str:
+    return hashlib.sha256(b"\0".join(sources.values())).hexdigest()
 
 
 class UserSource:

@@ -1,0 +1,290 @@
+"""A Gymnasium environment with discrete actions, played in words."""
+
+from __future__ import annotations
+
+import difflib
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+from gymnasium import Env, spaces
+from gymnasium.envs import registration
+
+from envs.actions import Action, JsonAction
+from envs.core import Environment, Problem, Session, Step, Understood
+from envs.errors import BadInput, InvalidAction
+from envs.user import gym_words
+from envs.user.arguments import seed_for, typed_arguments
+from envs.user.calls import CALL_TIMEOUT, Caller, loading, reward_number, valid_text
+
+_PROBE_EPISODES = 40
+_PROBE_STEPS = 1000
+_DEFAULT_TURNS = 100
+_SLOW_FAMILIES = (".mujoco", ".phys2d", ".tabular", "ale_py")
+"""These need libraries that are slow to import, so they are not listed. Their ids still load."""
+
+
+def names() -> list[str]:
+    """The registered ids that can be played with what is installed. Each is created once, to see its actions."""
+    playable = []
+    for name, spec in list(gymnasium.registry.items()):
+        if isinstance(spec.entry_point, str) and not any(part in spec.entry_point for part in _SLOW_FAMILIES):
+            with suppress(Exception):
+                if name == _newest(name):
+                    env = gymnasium.make(name, disable_env_checker=True)
+                    env.close()
+                    gym_words.Actions(env, name)
+                    playable.append(name)
+    return sorted(playable)
+
+
+def _newest(name: str) -> str:
+    space, base, _ = registration.parse_env_id(name)
+    return registration.get_env_id(space, base, registration.find_highest_version(space, base))
+
+
+def load(name: str, options: Mapping[str, Any]) -> GymEnvironment:
+    """The registered environment `name`. `options` go to `gymnasium.make`, apart from those that are ours."""
+    spec = gymnasium.registry[_registered(name)]
+    arguments = dict(options)
+    instructions, render_mode = arguments.pop("instructions", None), arguments.pop("render_mode", "auto")
+    with loading(f"gym:{spec.id}"), _dependencies(spec.id):
+        creator = (
+            registration.load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        )
+    arguments = typed_arguments(creator, arguments, also={"max_episode_steps": 0, "call_timeout": CALL_TIMEOUT})
+    call_timeout = arguments.pop("call_timeout", CALL_TIMEOUT)
+    can_render = "ansi" in getattr(creator, "metadata", {}).get("render_modes", ())
+    render_mode = str(render_mode).lower()
+    if render_mode not in ("auto", "none", *(["ansi"] if can_render else [])):
+        raise BadInput(f"An agent reads text, so render_mode may only be {'ansi or ' if can_render else ''}none here.")
+    mode = {"render_mode": "ansi"} if can_render and render_mode != "none" else {}
+    return GymEnvironment(
+        f"gym:{spec.id}",
+        lambda: gymnasium.make(spec.id, disable_env_checker=True, **mode, **arguments),
+        arguments,
+        instructions=None if instructions is None else str(instructions),
+        always_render=render_mode == "ansi",
+        call_timeout=call_timeout,
+    )
+
+
+@contextmanager
+def _dependencies(name: str) -> Iterator[None]:
+    try:
+        yield
+    except gymnasium.error.DependencyNotInstalled as missing:
+        raise BadInput(f"gym:{name} needs another package. {missing}") from None
+
+
+def _registered(name: str) -> str:
+    """The id as it is registered. `gymnasium.make` would import whatever stands before a colon, so only ids pass."""
+    by_lower_case = {known.lower(): known for known in gymnasium.registry}
+    if name.lower() in by_lower_case:
+        return by_lower_case[name.lower()]
+    base = name.lower().partition("-v")[0]
+    versions = [known for lower, known in by_lower_case.items() if lower.partition("-v")[0] == base]
+    if versions and base == name.lower():
+        return _newest(versions[0])
+    near = versions[-1:] or difflib.get_close_matches(name, gymnasium.registry, n=1)
+    hint = f" Did you mean gym:{near[0]}?" if near else ""
+    raise BadInput(f"Gymnasium {gymnasium.__version__} has no id {name!r}.{hint} Choose from: {', '.join(names())}.")
+
+
+@dataclass
+class _Probe:
+    """What a few episodes of random actions showed."""
+
+    lowest_reward: float = 0.0
+    lengths: list[int | None] = field(default_factory=list)
+    """None for an episode that had not ended when the probe left it."""
+    renderings: list[str] = field(default_factory=list)
+    reports_success: bool = False
+
+
+class GymEnvironment(Environment):
+    """`make` creates an instance. Instances are kept and reset, since creating one can cost a hundred episodes."""
+
+    def __init__(
+        self,
+        name: str,
+        make: Callable[[], Env],
+        arguments: Mapping[str, Any],
+        instructions: str | None = None,
+        always_render: bool = False,
+        call_timeout: float = CALL_TIMEOUT,
+    ) -> None:
+        super().__init__()
+        self.name, self._make, self._call_timeout = name, make, call_timeout
+        self._idle: list[Env] = []
+        self._positions: dict[int, str] = {}
+        with loading(name):
+            first = make()
+            self._idle.append(first)
+            self._actions = gym_words.Actions(first, name)
+            self._observations = gym_words.Observations(first)
+            self._renders = first.render_mode == "ansi" and (always_render or not self._observations.in_words)
+            probe = Caller(name, None, call_timeout).run("step", lambda: self._probe(first))
+            description = gym_words.Docstring(first).description()
+        discrete = isinstance(first.observation_space, spaces.Discrete)
+        self._reports_success = probe.reports_success
+        self._map: gym_words.Map | None = None
+        self.repeatable = self._starts_repeat()
+        if discrete and self.repeatable and not always_render:
+            self._map = gym_words.Map.find(probe.renderings)
+        self.action_format = self._actions.format
+        self.summary = description.partition("\n")[0]
+        self.has_instructions = bool(instructions or description)
+        settings = ", ".join(f"{key}={value}" for key, value in arguments.items() if len(str(value)) < 40)
+        lines = [instructions or description or f"Play {name}, and earn as much reward as you can."]
+        lines += [f"Settings: {settings}."] if settings and not instructions else []
+        self.instructions = "\n".join(lines + ([self._map.describe()] if self._map else []))
+        self._registered_limit = first.spec.max_episode_steps if first.spec else None
+        longest = max(length or _DEFAULT_TURNS for length in probe.lengths)
+        self.max_turns = self._registered_limit or min(max(Environment.max_turns, 3 * longest), _DEFAULT_TURNS)
+        self.invalid_reward = probe.lowest_reward + Environment.invalid_reward
+        if isinstance(self.action_format, JsonAction):
+            self.reply_tokens = min(Environment.reply_tokens, 8 + 16 * len(self.action_format.schema["properties"]))
+        self.caveats = (f"Test problems of {name} differ from training ones by their seed alone.",)
+
+    def open(self, problem: Problem) -> Session:
+        return _GymSession(self, problem)
+
+    def close(self) -> None:
+        while self._idle:
+            with suppress(Exception):
+                self._idle.pop().close()
+
+    def understood(self) -> list[Understood]:
+        limit = f"{self.max_turns} turns" + ("" if self._registered_limit else ", since no step limit is registered")
+        success = "is_success in info" if self._reports_success else "Unknown: info has no is_success"
+        named = self._actions.source != "numbers"
+        return [
+            Understood("turn_limit", limit, "stated" if self._registered_limit else "assumed", "max_turns"),
+            Understood("success", success, "probed"),
+            Understood("hidden", "info is never shown to the agent", "stated"),
+            Understood(
+                "actions", f"Named by {self._actions.source}" if named else "Not named by the library", "stated"
+            ),
+        ]
+
+    def _probe(self, env: Env) -> _Probe:
+        probe, steps = _Probe(), 0
+        env.action_space.seed(0)
+        while len(probe.lengths) < _PROBE_EPISODES and steps < _PROBE_STEPS:
+            observation, info = env.reset(seed=len(probe.lengths))
+            if (
+                not self._renders
+                and (count := gym_words.count_numbers(observation)) > gym_words.MAX_OBSERVATION_NUMBERS
+            ):
+                raise BadInput(
+                    f"An observation of {self.name} holds {count:,} numbers, such as an image's pixels, and a language "
+                    f"model is shown at most {gym_words.MAX_OBSERVATION_NUMBERS}. Choose one with a smaller state."
+                )
+            probe.lengths.append(None)
+            for turn in range(_DEFAULT_TURNS):
+                probe.renderings += [gym_words.rendering(env)] if self._renders else []
+                legal = self._actions.legal(_mask(env, observation, info))
+                chosen = {name: random.Random(steps).choice(values) for name, values in legal.items()}
+                action = self._actions.to_space(chosen) if chosen else env.action_space.sample()
+                observation, reward, terminated, truncated, info = env.step(action)
+                steps += 1
+                probe.lowest_reward = min(probe.lowest_reward, reward_number(reward))
+                probe.reports_success |= _success(info) is not None
+                if terminated or truncated:
+                    probe.lengths[-1] = turn + 1
+                    break
+        return probe
+
+    def _starts_repeat(self) -> bool:
+        """Two instances are compared, because some draw their layout when they are created and not from the seed."""
+        sessions = [self.open(self.problem(0)) for _ in range(2)]
+        for session in sessions:
+            session.close()
+        return sessions[0].start == sessions[1].start
+
+    def _text(self, env: Env, observation: Any) -> str:
+        if not self._renders:
+            return valid_text(self._observations.text(observation))
+        if self._map is None:
+            return gym_words.rendering(env)
+        known = self._positions
+        if int(observation) not in known:
+            drawn = gym_words.rendering(env)
+            if (position := self._map.position(drawn)) is None:
+                return drawn
+            known[int(observation)] = position
+        return known[int(observation)]
+
+
+class _GymSession(Session):
+    def __init__(self, env: GymEnvironment, problem: Problem) -> None:
+        self._env, self._problem = env, problem
+        self._instance: Env | None = None
+        self._fixed = False if env._reports_success else None
+        self._caller = Caller(env.name, problem, env._call_timeout)
+        self.start = self._latest = self._caller.run("reset", self._reset)
+
+    def step(self, action: Action) -> Step:
+        self._latest = self._caller.run("step", lambda: self._step(action), action)
+        return self._latest
+
+    def close(self) -> None:
+        self._caller.close()
+        instance, self._instance = self._instance, None
+        if instance is not None:
+            self._env._idle.append(instance)
+
+    def _reset(self) -> Step:
+        try:
+            instance = self._env._idle.pop()
+        except IndexError:
+            instance = self._env._make()
+        observation, info = instance.reset(seed=seed_for(self._problem))
+        legal = self._env._actions.legal(_mask(instance, observation, info))
+        start = Step(self._env._text(instance, observation), fixed=self._fixed, legal=legal)
+        self._instance = instance
+        return start
+
+    def _step(self, action: Action) -> Step:
+        # The instance is taken out during the call, so that one that raises or hangs is never used again.
+        instance, self._instance = self._instance, None
+        assert instance is not None
+        try:
+            observation, reward, terminated, truncated, info = instance.step(self._env._actions.to_space(action))
+        except Exception:
+            # A mask may only mark moves that do nothing. So it refuses a move only when the library does too.
+            allowed = self._latest.legal.get("action")
+            if allowed and isinstance(action, dict) and action["action"] not in allowed:
+                self._instance = instance
+                raise InvalidAction(f"That move is not allowed now. Choose from: {list(allowed)}.") from None
+            raise
+        if (success := _success(info)) is not None:
+            self._fixed = success
+        step = Step(
+            self._env._text(instance, observation),
+            reward_number(reward),
+            bool(terminated or truncated),
+            self._fixed,
+            reason="terminated" if terminated else "truncated" if truncated else None,
+            legal=self._env._actions.legal(_mask(instance, observation, info)),
+        )
+        self._instance = instance
+        return step
+
+
+def _mask(env: Env, observation: Any, info: Mapping[str, Any]) -> Any:
+    """The action mask, from the three places where environments put it."""
+    for place in (info, observation):
+        if isinstance(place, dict) and "action_mask" in place:
+            return place["action_mask"]
+    method = getattr(env.unwrapped, "action_masks", None)
+    return method() if method else None
+
+
+def _success(info: Mapping[str, Any]) -> bool | None:
+    found = info.get("is_success", info.get("success"))
+    return None if found is None else bool(found)

@@ -1,0 +1,121 @@
+"""How a table is named and what its options are. Nothing here reads rows or runs code."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+
+from envs.core import Options
+from envs.errors import BadInput
+from envs.user.source import FILE_SPEC, hash_of, read_sources, split_spec
+
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
+"""These count as tables, so that the reader can say how to save them."""
+BUILT_IN_REWARDS = ("exact", "contains", "number")
+
+_HUB_DATASET = re.compile(
+    r"(?:datasets?:\s*|hf://datasets/|(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/datasets/)(?P<name>.*)",
+    re.IGNORECASE | re.DOTALL,
+)
+_ADDRESS = re.compile(r".*://|[^/\\]*:\d+/|.+/openapi\.json$", re.DOTALL)
+
+
+def is_table(spec: str) -> bool:
+    if _HUB_DATASET.fullmatch(spec):
+        return True
+    return spec.lower().endswith(SUFFIXES + SPREADSHEET_SUFFIXES) and not _ADDRESS.match(spec)
+
+
+def hub_name(spec: str) -> str | None:
+    """`OWNER/NAME`, if `spec` is a dataset on the Hub or the address of its page."""
+    if not (match := _HUB_DATASET.fullmatch(spec.strip())):
+        return None
+    if not (name := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:/(?:viewer|tree)\b.*|/)?(?:[?#].*)?", match["name"], re.A)):
+        raise BadInput(f"{spec!r} does not name a dataset on the Hub. Write it as dataset:OWNER/NAME.")
+    return name[1]
+
+
+def path_of(spec: str) -> Path | None:
+    if _HUB_DATASET.fullmatch(spec.strip()):
+        return None
+    try:
+        path = Path(spec.strip()).expanduser()
+        # The file itself may be a link to a name with no suffix, as in the Hub's cache.
+        return path.parent.resolve() / path.name
+    except (ValueError, RuntimeError, OSError) as error:
+        raise BadInput(f"{spec!r} is not a usable path: {error}") from None
+
+
+def normalise(spec: str) -> str:
+    return str(path_of(spec) or f"dataset:{hub_name(spec)}")
+
+
+def source_hash(spec: str, options: TableOptions) -> str | None:
+    """A hash of the table's file and of its reward functions' files."""
+    hashes = [hash_of(read_sources(file)) for file in options.code_files()]
+    if path := path_of(spec):
+        try:
+            with path.open("rb") as file:
+                hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+        except (OSError, ValueError) as error:
+            raise BadInput(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    return hashlib.sha256("".join(hashes).encode()).hexdigest() if hashes else None
+
+
+def _separated(value: Any) -> Any:
+    """A list may be typed with commas between its items."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_separated)]
+
+
+class TableOptions(Options):
+    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    prompt: str | None = Field(
+        None, description="The prompt's column, several with commas, or a template such as 'Title: {title}'"
+    )
+    answer: str | None = Field(None, description="The column with the right answer")
+    reward: Names = Field((), description="exact, contains, number or file.py:function; several with commas")
+    reward_weights: Annotated[tuple[float, ...], BeforeValidator(_separated)] = Field(
+        (), description="One weight for each reward (default: 1 each)"
+    )
+    instructions: str | None = Field(None, description="The system prompt, in place of the table's own")
+    classes: bool | None = Field(
+        None, description="Whether the agent picks from the distinct answers, or writes freely"
+    )
+    split: str | None = Field(None, description="The column that says train, validation or test, or `none`")
+    subset: str | None = Field(None, description="The configuration of a dataset on the Hub")
+    encoding: str | None = Field(None, description="The file's encoding if it is not Unicode, such as cp1252")
+    max_prompt_chars: int = Field(4000, ge=1, description="Rows with a longer prompt are left out, and counted")
+    call_timeout: float = Field(60.0, gt=0, description="The seconds that a reward function may take")
+
+    @field_validator("reward")
+    @classmethod
+    def _known_rewards(cls, rewards: tuple[str, ...]) -> tuple[str, ...]:
+        for reward in rewards:
+            if reward.lower() not in BUILT_IN_REWARDS and not FILE_SPEC.fullmatch(reward):
+                raise ValueError(f"{reward!r} is none of {', '.join(BUILT_IN_REWARDS)} and file.py:function")
+        return tuple(reward.lower() if reward.lower() in BUILT_IN_REWARDS else reward for reward in rewards)
+
+    def code_files(self) -> list[Path]:
+        return list(dict.fromkeys(split_spec(reward)[0] for reward in self.reward if reward not in BUILT_IN_REWARDS))
+
+    def anchored(self, folder: Path) -> TableOptions:
+        """These options, with the full path of each reward function whose file is in `folder`."""
+
+        def anchor(reward: str) -> str:
+            if reward in BUILT_IN_REWARDS:
+                return reward
+            path, name = split_spec(str(folder / reward))
+            return f"{path}:{name}".removesuffix(":") if path.is_file() else reward
+
+        return self.model_copy(update={"reward": tuple(map(anchor, self.reward))}) if self.reward else self
