@@ -152,7 +152,7 @@ def find_simulate(prober: Prober, dialect: HttpDialect, pages: Pages, start: Sta
             try:
                 return link.simulate(action).scored
             except (InvalidAction, ServerError) as error:
-                if getattr(error, "retry_after", None) is not None:
+                if isinstance(error, Outage) and error.retry_after is not None:
                     raise
                 return False
 

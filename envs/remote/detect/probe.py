@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
+
 from envs.errors import InvalidAction, Outage
 from envs.remote.dialects.link import Crash, Dialect, FatalRefusal, Link, ResetRefused, Start
 from envs.remote.dialects.replies import Reading
@@ -28,17 +30,27 @@ class Patience:
         self._left = _RATE_WAIT_SECONDS
 
     def __call__(self, experiment: Callable[[], _T]) -> _T:
-        for _ in range(_MAX_WAITS):
-            try:
-                return experiment()
-            except Outage as outage:
-                if outage.retry_after is None or outage.retry_after > self._left:
-                    raise
-                pause = max(outage.retry_after, 0.2)
-                self._left -= pause
-                self._say(f"{outage} Waiting {pause:g} s.")
-                self._sleep(pause)
-        return experiment()
+        return Retrying(
+            sleep=self._sleep,
+            retry=retry_if_exception(self._worth_waiting),
+            wait=lambda state: max(_outage(state).retry_after or 0, 0.2),
+            stop=stop_after_attempt(_MAX_WAITS + 1),
+            before_sleep=self._announce,
+            reraise=True,
+        )(experiment)
+
+    def _worth_waiting(self, error: BaseException) -> bool:
+        return isinstance(error, Outage) and error.retry_after is not None and error.retry_after <= self._left
+
+    def _announce(self, state: RetryCallState) -> None:
+        self._left -= state.upcoming_sleep
+        self._say(f"{_outage(state)} Waiting {state.upcoming_sleep:g} s.")
+
+
+def _outage(state: RetryCallState) -> Outage:
+    error = state.outcome.exception() if state.outcome else None
+    assert isinstance(error, Outage)
+    return error
 
 
 def outcome(link: Link, action: dict[str, Any]) -> Outcome:

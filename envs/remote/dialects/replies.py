@@ -81,7 +81,8 @@ class Reading:
     @property
     def output(self) -> str | None:
         """The whole observation as text, from servers that give one."""
-        return next((at["output"] for at in (self.raw, self._inner) if isinstance(at.get("output"), str)), None)
+        outputs = (holder.get("output") for holder in (self.raw, self._inner))
+        return next((output for output in outputs if isinstance(output, str)), None)
 
     @property
     def episode_id(self) -> str | int | None:

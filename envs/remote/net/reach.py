@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
+from tenacity import RetryCallState, Retrying, retry_if_result
+
 from envs.errors import BadInput, Outage, ServerError
 from envs.remote.net.address import is_loopback, is_space_app, space_id
 from envs.remote.net.network import Credential, Network, origin
@@ -63,14 +65,18 @@ def _space_app(space: str, credential: str | None, network: Network) -> str:
 
 
 def _wait(transport: Transport, say: Callable[[str], None]) -> Answer:
-    space, waited = is_space_app(transport.base), 0.0
-    while True:
+    """The server's answer to `/health`, once it is more than a gateway's error or a waiting page."""
+    space, timed_out = is_space_app(transport.base), 0.0
+
+    def ask() -> Answer | Outage:
+        nonlocal space, timed_out
         try:
             answer = _health(transport)
-        except Late:
+        except Late as late:
             if not space:
                 raise
-            answer, waited = Answer(504, {}, "", None, transport.base), waited + transport.timeout
+            timed_out += transport.timeout
+            return late
         page = answer.text if answer.json is None else ""
         space |= bool(re.search(r"\b[Ss]pace\b(?!-)", page) and (_WAKING.search(page) or answer.status == 503))
         if space and answer.status == 503 and re.search(r"(?i)\bpaused\b", page):
@@ -81,17 +87,37 @@ def _wait(transport: Transport, say: Callable[[str], None]) -> Answer:
             answer.raise_for_gateway()
             if not (answer.ok and "<" in page and (space or _WAKING.search(page)) and _only_pages(transport)):
                 return answer
-            reason = Outage("The server shows only a waiting page. Open its address in a browser to see why.")
         except Outage as outage:
-            reason = outage
-        pause = max(reason.retry_after or _POLL_SECONDS, 1)
-        if space and waited + pause > _SPACE_WAIT_SECONDS:
-            raise Outage(f"The Space did not wake in {_SPACE_WAIT_SECONDS // 60} minutes. Open its page to see why.")
-        if "ngrok-error-code" in answer.headers or (not space and waited + pause > _OTHER_WAIT_SECONDS):
-            raise reason
+            if "ngrok-error-code" in answer.headers:
+                raise
+            return outage
+        return Outage("The server shows only a waiting page. Open its address in a browser to see why.")
+
+    def reason(state: RetryCallState) -> Outage:
+        assert state.outcome is not None
+        return state.outcome.result()
+
+    def out_of_time(state: RetryCallState) -> bool:
+        allowed = _SPACE_WAIT_SECONDS if space else _OTHER_WAIT_SECONDS
+        return timed_out + state.idle_for + state.upcoming_sleep > allowed
+
+    def announce(state: RetryCallState) -> None:
+        waited = timed_out + state.idle_for - state.upcoming_sleep
         say(f"Waiting for the {'Space to wake' if space else 'server to be ready'} ({waited:.0f} s so far).")
-        transport.network.sleep(pause)
-        waited += pause
+
+    result = Retrying(
+        sleep=transport.network.sleep,
+        retry=retry_if_result(lambda result: isinstance(result, Outage)),
+        wait=lambda state: max(reason(state).retry_after or _POLL_SECONDS, 1),
+        stop=out_of_time,
+        before_sleep=announce,
+        retry_error_callback=reason,
+    )(ask)
+    if isinstance(result, Answer):
+        return result
+    if space:
+        raise Outage(f"The Space did not wake in {_SPACE_WAIT_SECONDS // 60} minutes. Open its page to see why.")
+    raise result
 
 
 def _only_pages(transport: Transport) -> bool:

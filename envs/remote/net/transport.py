@@ -12,13 +12,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPException
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 import requests
 import urllib3
-from requests.adapters import HTTPAdapter
 from requests.cookies import RequestsCookieJar
 from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
 from websockets.sync.client import connect
@@ -27,6 +26,7 @@ from envs.errors import Outage, ServerError
 from envs.remote.net.address import is_loopback
 from envs.remote.net.network import Credential, Network, origin
 from envs.remote.net.tls import authorities, socket_context
+from envs.remote.net.urllib3_bridge import DiallingAdapter, tunnel
 
 MAX_REPLY_BYTES = 4 * 2**20
 MAX_DEPTH = 64
@@ -207,33 +207,13 @@ class _Wire:
             raise self._transport.lost(None, late=True)
 
 
-class _Adapter(HTTPAdapter):
-    """Makes requests dial through a Wire."""
-
-    def __init__(self, wire: _Wire) -> None:
-        super().__init__(pool_connections=1, pool_maxsize=1)
-        self._wire = wire
-
-    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
-        pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
-        if "ConnectionCls" not in vars(pool):
-            wire, plain = self._wire, pool.ConnectionCls
-
-            class Guarded(plain):  # type: ignore[valid-type,misc]
-                def _new_conn(self) -> socket.socket:
-                    return wire.dial(self.host, self.port)
-
-            pool.ConnectionCls = Guarded
-        return pool
-
-
 class Line:
     """Requests to one server, one at a time, over a kept-alive connection."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._wire = _Wire(transport)
-        self._adapter = _Adapter(self._wire)
+        self._adapter = DiallingAdapter(self._wire.dial)
         self._cookies = RequestsCookieJar()
         self._lock = threading.RLock()
         self._alive_until = 0.0
@@ -290,9 +270,6 @@ class Line:
 
     def close(self) -> None:
         with self._lock:
-            pools = self._adapter.poolmanager.pools
-            for key in pools.keys():  # noqa: SIM118 - this container refuses plain iteration
-                pools[key].close()
             self._adapter.close()
             self._wire.release()
 
@@ -355,10 +332,7 @@ class Socket:
             if urlsplit(proxy).scheme != "http":
                 raise NoSocket("only an http:// proxy can carry it")
             sock = self._wire.dial(*origin(proxy)[1:])
-            tunnel: Any = HTTPConnection(host, port)
-            tunnel.set_tunnel(host, port, HTTPAdapter().proxy_headers(proxy))
-            tunnel.sock = sock
-            tunnel._tunnel()
+            tunnel(sock, proxy, host, port)
         sock.settimeout(None)
         return sock
 
