@@ -16,6 +16,7 @@ import transformers
 
 from envs.errors import GymdeckError
 from training import preflight, publish, report
+from training.config.resolve import changed
 from training.job import Job
 from training.machine import footprint
 from training.policy import loading
@@ -76,7 +77,7 @@ def _load(writer: RunWriter) -> Engine:
     engine = Engine(
         loading.for_training(policy, config), config.engine, config.token_budget, config.drafts, checkpointing
     )
-    writer.update_config(config.model_copy(update={"precision": policy.precision}))
+    writer.update_config(changed(config, {"precision": policy.precision}))
     if engine.fallback:
         writer.notice("plain_engine", engine.fallback)
     _log.info("%s on %s in %s, with the %s engine", config.model, policy.device, policy.precision, engine.name)

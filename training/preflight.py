@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from envs import registry
 from envs.check import check
@@ -14,18 +13,16 @@ from envs.errors import BadInput
 from envs.serve.wire import describe_format
 from training import publish
 from training.config import RunConfig
+from training.config.resolve import changed, resolve
 from training.policy.loading import adapter_settings
 from training.rollout.curriculum import Curriculum
-from training.rollout.problems import balanced_problems, caveats, usable_levels
+from training.rollout.problems import caveats
 from training.runs import RunWriter
 from training.runs.weights import weights_of
 from training.warm_start.sources import choose
 from training.workers.ranks import Ranks
 
 _log = logging.getLogger(__name__)
-
-_QUICK_LEVELS = 2
-_THINKING_TOKENS = 1024
 
 
 def prepare(writer: RunWriter, ranks: Ranks, credential: str | None) -> Environment:
@@ -50,7 +47,7 @@ def prepare(writer: RunWriter, ranks: Ranks, credential: str | None) -> Environm
         for rank in range(ranks.count):  # In turn: finding out how many sessions a server has needs it to oneself.
             ranks.each(partial(connect, rank))
         env = opened[0]
-        writer.update_config(_settled(config, env))
+        writer.update_config(_resolved(config, env))
         ranks.first(lambda: None if writer.completed("check") else _describe(writer, env))
     except BaseException:
         for env in opened:
@@ -70,23 +67,12 @@ def _check_sessions(env: Environment, processes: int) -> None:
         )
 
 
-def _settled(config: RunConfig, env: Environment) -> RunConfig:
-    balanced_problems(env, "train", config.levels, config.task, 1)
-    levels = usable_levels(env, config.levels, config.task, "train")
-    advised = env.quick_lengths if config.preset == "quick" else {}
-    if config.levels is None and config.preset == "quick" and config.curriculum != "schedule":
-        levels = tuple(level for level in levels if level in advised) or levels[:_QUICK_LEVELS]
-    turns, tokens = advised[levels[-1]] if set(levels) <= set(advised) else (None, None)
-    settled: dict[str, Any] = {
-        "levels": levels,
-        "max_turns": config.max_turns or turns or env.max_turns,
-        "max_new_tokens": config.max_new_tokens or (tokens or env.reply_tokens) + _THINKING_TOKENS * config.thinking,
-    }
+def _resolved(config: RunConfig, env: Environment) -> RunConfig:
+    config = resolve(config, env)
     if config.warm_start_steps or config.warm_start == "adapter":
         source, origin = choose(env, config)
         if source == "adapter":
-            settled |= adapter_settings(weights_of(Path(str(origin))))
-    config = config.model_copy(update=settled)
+            config = changed(config, adapter_settings(weights_of(Path(str(origin)))))
     Curriculum(env, config)
     return config
 

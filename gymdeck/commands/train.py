@@ -49,7 +49,9 @@ def _resolve(args: argparse.Namespace) -> tuple[RunConfig, str | None]:
 def run(args: argparse.Namespace) -> int:
     config, out = _resolve(args)
     if args.dry_run:
-        print(json.dumps(config.model_dump(mode="json"), indent=2))
+        from training.config.resolve import preview
+
+        print(json.dumps(preview(config).model_dump(mode="json"), indent=2))
         return 0
 
     from training.console.foreground import be_rank, follow

@@ -13,8 +13,9 @@ from tests.envs.remote.servers import running
 from tests.envs.remote.test_openenv import Seeded, stock
 from tests.envs.serve.serving import served
 from tests.training.running import prepared, rows, sides, train, weights
-from training import pipeline, preflight, rollout
+from training import pipeline, rollout
 from training.config.presets import make_config
+from training.config.resolve import resolve
 from training.policy.engine import Engine
 from training.runs import Run, RunWriter, Stopped
 
@@ -50,6 +51,7 @@ def test_every_built_in_trains(tiny_model, tmp_path, name, how):
         )
     assert [(row.step, row.episodes, row.unscored) for row in run.steps()] == [(1, 4, 0), (2, 4, 0)]
     assert run.adapter and run.environment["check"]["warnings"] == []
+    assert any(value.any() for name, value in weights(run.path).items() if "lora_B" in name)  # These start at zero.
     borrowed = "borrow" if name == "sysadmin" else "explore"
     assert run.warm_start()[0].source == ("expert" if how == "in process" else borrowed)
 
@@ -57,8 +59,18 @@ def test_every_built_in_trains(tiny_model, tmp_path, name, how):
 def test_quick_takes_a_served_environments_own_lengths_on_the_levels_they_suit():
     with served(registry.load("sysadmin")) as url, closing(registry.load(url)) as env:
         for given, expected in [({}, (2, 32)), ({"levels": [1, 3]}, (8, 64)), ({"preset": "gpu"}, (8, 64))]:
-            config = preflight._settled(make_config({"env": url, **given}), env)
+            config = resolve(make_config({"env": url, **given}), env)
             assert (config.max_turns, config.max_new_tokens) == expected
+
+
+def test_what_was_asked_for_is_never_rewritten_and_what_it_resolved_to_can_be_read(tiny_model, tmp_path):
+    writer = prepared(tmp_path, tiny_model, env="payments", preset="gpu", thinking=True, max_context=1024, steps=0)
+    asked = (tmp_path / "config.json").read_bytes()
+    pipeline.run(writer)
+    run = Run(tmp_path)
+    assert (tmp_path / "config.json").read_bytes() == asked and run.damage is None
+    assert (run.asked.max_new_tokens, run.config.max_new_tokens) == (None, 512)
+    assert (run.asked.precision, run.config.precision) == ("auto", "float32")
 
 
 def assert_true_rewards(episodes):
@@ -205,7 +217,7 @@ def test_a_time_limit_ends_both_phases_early_and_the_run_finishes(tiny_model, tm
     assert run.adapter and warm[-1].validation_reward is not None
     assert sum(row.seconds for row in warm[:-1]) < 2
     assert len(steps) == 1 or sum(row.seconds for row in (*warm, *steps[:-1])) < 3.5
-    assert run.config.steps == len(steps) == max(run.checkpoints)
+    assert len(steps) == max(run.checkpoints) < run.config.steps == run.asked.steps == 100_000
 
 
 @pytest.mark.parametrize(("turns", "warned"), [(1, False), (8, True)])

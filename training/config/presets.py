@@ -27,6 +27,8 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     },
 }
 
+_BY_LEVEL = ("max_turns", "max_new_tokens")
+"""These depend on the levels, so `resolve` fills them in."""
 _COUNTS = ("steps", "warm_start_steps")
 _BY_THE_CLOCK: Mapping[str, Any] = {"train_minutes": 5.0, "warm_start_steps": 100}
 """For `quick`, where neither the environment nor the user gives a number of steps: what one costs is then unknown."""
@@ -67,7 +69,7 @@ def make_config(settings: Mapping[Any, Any]) -> RunConfig:
     if kind == "built-in":
         built_in = registry.built_in(env)
         if first.preset == "quick":
-            own = dict(built_in.quick_settings)
+            own = {name: value for name, value in built_in.quick_settings.items() if name not in _BY_LEVEL}
             layers |= own
         options = {_plain(key): value for key, value in merge_options(layers.get("env_options"), options).items()}
         registry.parse_options(built_in.options_model, options)
@@ -77,9 +79,6 @@ def make_config(settings: Mapping[Any, Any]) -> RunConfig:
         registry.parse_options(RemoteOptions, options)  # Now, or a secret given as an option would be stored.
     if first.preset == "quick" and not any(name in given or name in own for name in _COUNTS):
         layers |= _BY_THE_CLOCK
-    if "levels" in given and not set(_only(given, "levels").levels or [-1]) <= set(own.get("levels", ())):
-        for name in ("max_turns", "max_new_tokens"):  # They were sized for the environment's easiest levels.
-            layers.pop(name, None)
     if "task" in given and "levels" not in given:
         layers.pop("levels", None)  # The task may have no problems at the preset's levels.
     merged = layers | given | {"env": env, "env_options": options}

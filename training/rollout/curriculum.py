@@ -8,7 +8,8 @@ from typing import Any
 from envs.core import Environment, Problem, key_of
 from envs.errors import BadInput
 from training.config import RunConfig
-from training.rollout.problems import SEEDS, balanced_problems, first_problem, usable_levels
+from training.config.resolve import usable_levels
+from training.rollout.problems import SEEDS, balanced_problems, first_problem
 
 
 class Curriculum:

@@ -5,24 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from envs.core import Environment, Problem, Split, key_of
-from envs.errors import BadInput, unknown
+from envs.errors import BadInput
 from training.config import RunConfig
+from training.config.resolve import usable_levels
 
 SEEDS = 2**30
-
-
-def usable_levels(env: Environment, levels: Sequence[int] | None, task: str | None, split: Split) -> tuple[int, ...]:
-    """Those of `levels` (default: all) that have problems of this task in this split."""
-    if task is not None and task not in env.tasks:
-        raise unknown("task", task, env.tasks)
-    for level in levels or ():
-        if level not in env.levels:
-            raise unknown("level", level, env.levels)
-    return tuple(
-        level
-        for level in sorted(set(levels or env.levels))
-        if (tasks := env.tasks_in(split, level)) and (task is None or task in tasks)
-    )
 
 
 def balanced_problems(

@@ -12,12 +12,15 @@ from pydantic import ValidationError
 
 from envs.errors import BadInput, unknown
 from training.config import RunConfig
+from training.config.resolve import changed
 from training.config.settings import FORMAT
 from training.runs import checkpoints, files
 from training.runs.episodes import EpisodeEntry, EpisodeIndex, Outcome
 from training.runs.failures import explain_death
 from training.runs.records import StepRow, ValidationRow, WarmStartRow
 from training.runs.status import Status
+
+RESOLVED = "resolved.json"
 
 _LOG_BYTES = 65_536
 
@@ -69,13 +72,15 @@ def _read_mapping(path: Path) -> dict[str, Any] | None:
 
 
 class Run:
-    """A run folder, read as it grows. Thread-safe. Of a damaged folder, only `config` raises."""
+    """A run folder, read as it grows. Thread-safe. Of a damaged folder, only `asked` and `config` raise."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(os.path.abspath(Path(path).expanduser()))
         self.name = self.path.name
         self._lock = threading.Lock()
         self._header = files.Cached(self.path / files.CONFIG, _read_header)
+        self._resolved = files.Cached(self.path / RESOLVED, _read_mapping)
+        self._config: tuple[RunConfig, object, RunConfig] | None = None
         self._status = files.Cached(self.path / files.STATUS, _read_status)
         self._death: tuple[Status, Status] | None = None
         self._results = files.Cached(self.path / "metrics" / "results.json", _read_mapping)
@@ -97,11 +102,25 @@ class Run:
         return self._header.get().damage
 
     @property
-    def config(self) -> RunConfig:
+    def asked(self) -> RunConfig:
+        """The settings that were asked for, with the preset's. In a run of the first release, also what they became."""
         header = self._header.get()
         if header.config is None:
             raise BadInput(header.damage)
         return header.config
+
+    @property
+    def config(self) -> RunConfig:
+        """The settings that the run uses: those asked for, with the blanks that it has filled in so far."""
+        asked, resolved, held = self.asked, self._resolved.get(), self._config
+        if held is None or held[0] is not asked or held[1] is not resolved:
+            known = {name: value for name, value in (resolved or {}).items() if name in RunConfig.model_fields}
+            try:
+                config = changed(asked, known) if known else asked
+            except BadInput:  # The file is damaged. A resume resolves the settings again.
+                config = asked
+            held = self._config = asked, resolved, config
+        return held[2]
 
     @property
     def id(self) -> str:

@@ -15,11 +15,11 @@ from typing import Any
 
 from envs.core import Episode
 from envs.errors import BadInput
-from training.config import RunConfig
+from training.config import RunConfig, validate
 from training.config.settings import FORMAT
 from training.runs import checkpoints, files
 from training.runs.episodes import head_of, line_of
-from training.runs.reader import Run
+from training.runs.reader import RESOLVED, Run
 from training.runs.records import Phase, StepRow, WarmStartRow
 from training.runs.status import State, Status
 
@@ -65,8 +65,10 @@ def create(config: RunConfig, path: str | Path, run_id: str | None = None) -> Ru
 
 
 def store_config(path: Path, config: RunConfig) -> None:
-    stored = files.read_json(path / files.CONFIG) or {}
-    files.write_json(path / files.CONFIG, stored | config.model_dump(mode="json"))
+    """Records what the run's settings resolved to. config.json, which says what was asked for, is never rewritten."""
+    asked = Run(path).asked.model_dump(mode="json")
+    resolved = validate(config.model_dump()).model_dump(mode="json")
+    files.write_json(path / RESOLVED, {name: value for name, value in resolved.items() if value != asked[name]})
 
 
 class RunWriter:

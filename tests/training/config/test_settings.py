@@ -12,6 +12,7 @@ from envs.errors import BadInput
 from gymdeck.cli import main
 from training.config import RunConfig
 from training.config.presets import PRESETS, command_for, flag_of, make_config
+from training.config.resolve import preview
 from training.machine.estimates import estimate_seconds
 
 ROOT = Path(__file__).parents[3]
@@ -100,17 +101,20 @@ def test_an_ordinary_url_is_kept():
 
 def test_what_is_given_beats_the_environment_which_beats_the_preset(monkeypatch):
     monkeypatch.setattr(registry.built_in("authz"), "quick_settings", {"max_turns": 5, "levels": (1,)})
-    assert make_config({"env": "authz", "max_turns": None, "task": ""}).max_turns == 5
-    assert make_config({"env": "authz", "max_turns": 2}).max_turns == 2
-    assert make_config({"env": "authz", "preset": "gpu"}).max_turns is None
+    assert preview(make_config({"env": "authz", "max_turns": None, "task": ""})).max_turns == 5
+    assert preview(make_config({"env": "authz", "max_turns": 2})).max_turns == 2
+    assert preview(make_config({"env": "authz", "preset": "gpu"})).max_turns == registry.load("authz").max_turns
     assert make_config({"preset": "GPU"}).groups == PRESETS["gpu"]["groups"]
     assert make_config({"processes": 3}).groups % 3 == 0
 
 
 def test_lengths_that_suit_the_easiest_levels_are_not_forced_on_harder_ones():
-    assert make_config({"env": "sysadmin", "levels": 1}).max_turns == make_config({"env": "sysadmin"}).max_turns == 2
-    for levels in ("0-3", "all"):
-        assert make_config({"env": "sysadmin", "levels": levels}).max_turns is None
+    assert (
+        preview(make_config({"env": "sysadmin", "levels": 1})).max_turns
+        == preview(make_config({"env": "sysadmin"})).max_turns
+        == 2
+    )
+    assert preview(make_config({"env": "sysadmin", "levels": "0-3"})).max_turns == 8
 
 
 def test_quick_goes_by_the_clock_unless_someone_has_counted_its_steps():
@@ -159,7 +163,7 @@ def test_any_value_gives_a_config_that_survives_storage_or_a_refusal(name, value
 def test_the_equivalent_command_gives_the_same_config(given, capsys):
     config = make_config(given)
     assert main([*shlex.split(command_for(config))[1:], "--dry-run"]) == 0
-    assert json.loads(capsys.readouterr().out) == config.model_dump(mode="json")
+    assert json.loads(capsys.readouterr().out) == preview(config).model_dump(mode="json")
 
 
 def test_more_work_and_larger_models_are_estimated_to_take_longer():
