@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from envs.actions import Action
-from envs.core import Environment, Problem, Session, Split, Step, key_of
+from envs.core import Environment, Problem, Session, Split, Step, Understood, key_of
 from envs.errors import InvalidAction, Outage
 from envs.remote.dialects.link import Crash, Dialect, FatalRefusal, Link, Start
 from envs.remote.dialects.replies import Reading
+from envs.remote.net.address import is_loopback
+from envs.remote.net.network import origin
+from envs.remote.net.transport import Transport
 from envs.remote.options import RemoteOptions
 from envs.remote.reward_range import RewardRange
 from envs.remote.view import View
@@ -26,6 +29,7 @@ class Findings:
     """What detection learned."""
 
     url: str
+    transport: Transport
     dialect: Dialect
     starts: Starts
     view: View
@@ -60,6 +64,7 @@ class RemoteEnvironment(Environment):
         # Visitors see an environment's name, and must not see its address.
         self.name = "server"
         self.url = found.url
+        self.metered = not is_loopback(origin(found.transport.base)[1])
         self.dialect = found.dialect.name
         self.seeding: str = found.starts.seeding
         self.shared_state = found.shared_state
@@ -77,6 +82,22 @@ class RemoteEnvironment(Environment):
     @property
     def invalid_reward(self) -> float:  # type: ignore[override]
         return self.reward_range.penalty
+
+    @invalid_reward.setter
+    def invalid_reward(self, value: float) -> None:
+        self.reward_range.pinned_penalty = value
+
+    @property
+    def requests(self) -> int:  # type: ignore[override]
+        return self._found.transport.meter.requests
+
+    def understood(self) -> list[Understood]:
+        options, source = self.options, self._found.schema_source
+        how = "the last step's reward" if self.returns == "last" else "the sum of the steps' rewards"
+        return [
+            Understood("return", how, "given" if options.returns else "assumed", "returns"),
+            Understood("actions", f"from {source}" if source else "unknown", "stated", "action_schema"),
+        ]
 
     @property
     def caveats(self) -> tuple[str, ...]:  # type: ignore[override]

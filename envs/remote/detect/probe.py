@@ -12,6 +12,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_at
 from envs.errors import InvalidAction, Outage
 from envs.remote.dialects.link import Crash, Dialect, FatalRefusal, Link, ResetRefused, Start
 from envs.remote.dialects.replies import Reading
+from envs.remote.net.meter import RateLimited
 from envs.remote.view import View
 
 _T = TypeVar("_T")
@@ -40,6 +41,8 @@ class Patience:
         )(experiment)
 
     def _worth_waiting(self, error: BaseException) -> bool:
+        if isinstance(error, RateLimited):
+            return False  # The meter has waited for as long as is reasonable.
         return isinstance(error, Outage) and error.retry_after is not None and error.retry_after <= self._left
 
     def _announce(self, state: RetryCallState) -> None:

@@ -32,6 +32,7 @@ from envs.remote.dialects.schema import (
 from envs.remote.dialects.websocket import WebSocketDialect
 from envs.remote.environment import Findings, RemoteEnvironment
 from envs.remote.net.address import normalise_url
+from envs.remote.net.meter import Meter
 from envs.remote.net.network import Network
 from envs.remote.net.reach import reach
 from envs.remote.net.transport import NoSocket, Transport, decode
@@ -55,7 +56,9 @@ def detect(
 ) -> RemoteEnvironment:
     url, options, network = normalise_url(url), options or RemoteOptions(), network or Network()
     say = say or (lambda _: None)
-    transport = reach(url, options.timeout, credential, network, say)
+    meter = Meter(network)
+    meter.say = say
+    transport = reach(url, options.timeout, credential, network, meter, say)
     patiently = Patience(network.sleep, say)
     pages = read_pages(transport, patiently)
     dialect = _choose_dialect(transport, pages, patiently)
@@ -78,7 +81,9 @@ def detect(
     say("Finding how the server starts an episode, and how many it plays at once.")
     per_link = isinstance(dialect, WebSocketDialect)
     first = find_seeding(prober, starts, field_names(schema or {}), options.sequence_length, per_link)
-    found = Findings(url, dialect, starts, prober.view, source, tasks_ignored=listed > 1 and not starts.catalogue.tasks)
+    found = Findings(
+        url, transport, dialect, starts, prober.view, source, tasks_ignored=listed > 1 and not starts.catalogue.tasks
+    )
     actions = examples or [sample(schema or {"type": "object"}, variant) for variant in range(_SAMPLES)]
     if pages.card:
         found.sessions = _whole(pages.card.get("max_sessions"), 1024) or 1

@@ -51,6 +51,7 @@ class Network:
     resolve: Callable[[str, int], list[str]] = _resolve
     dial: Callable[[tuple[str, int], float], socket.socket] = socket.create_connection
     sleep: Callable[[float], None] = time.sleep
+    clock: Callable[[], float] = time.monotonic
     space_info: Callable[[str, str | None], Any] = _space_info
     saved_token: Callable[[], str | None] = _saved_token
 

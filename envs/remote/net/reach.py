@@ -12,6 +12,7 @@ from tenacity import RetryCallState, Retrying, retry_if_result
 
 from envs.errors import BadInput, Outage, ServerError
 from envs.remote.net.address import is_loopback, is_space_app, space_id
+from envs.remote.net.meter import Meter
 from envs.remote.net.network import Credential, Network, origin
 from envs.remote.net.transport import Answer, Late, Line, Transport
 
@@ -24,10 +25,12 @@ _PAUSED = "This Space is paused. Its owner can restart it from its settings; or 
 _CRASHED = "This Space has crashed or failed to build. Its logs say why; or duplicate it, and paste your copy."
 
 
-def reach(url: str, timeout: float, credential: str | None, network: Network, say: Callable[[str], None]) -> Transport:
+def reach(
+    url: str, timeout: float, credential: str | None, network: Network, meter: Meter, say: Callable[[str], None]
+) -> Transport:
     if space := space_id(url):
         url = _space_app(space, credential, network)
-    transport = Transport(url, timeout, Credential.parse(credential, url), network)
+    transport = Transport(url, timeout, Credential.parse(credential, url), network, meter)
     answer = _wait(transport, say)
     if is_space_app(url) and answer.status == 404 and answer.json is None:
         # A private Space looks like a missing one.

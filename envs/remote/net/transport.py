@@ -1,4 +1,7 @@
-"""HTTP requests and WebSockets with limits on time, size and nesting. Nothing here sends anything twice."""
+"""HTTP requests and WebSockets with limits on time, size and nesting.
+
+A request is sent again only after a 429, which promises that it was not acted on.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from http.client import HTTPException
 from typing import Any
@@ -24,6 +27,7 @@ from websockets.sync.client import connect
 
 from envs.errors import Outage, ServerError
 from envs.remote.net.address import is_loopback
+from envs.remote.net.meter import Meter, RateLimited
 from envs.remote.net.network import Credential, Network, origin
 from envs.remote.net.tls import authorities, socket_context
 from envs.remote.net.urllib3_bridge import DiallingAdapter, tunnel
@@ -94,7 +98,7 @@ class Answer:
             raise Outage(f"The ngrok tunnel is offline or over its quota ({code[:40]}). Start it again.")
         wait = _retry_after(self.headers.get("retry-after"))
         if self.status == 429:
-            raise Outage("The server is limiting the rate of requests (429).", 5.0 if wait is None else wait)
+            raise RateLimited(wait)
         if self.status == 408 or self.status > 501:
             raise Outage(f"The server is unavailable ({self.status}). Check that it is running.", wait)
         if self.status in (401, 407):
@@ -109,6 +113,7 @@ class Transport:
     timeout: float
     credential: Credential | None
     network: Network
+    meter: Meter = field(default_factory=lambda: Meter(Network()))
 
     def headers(self, url: str) -> dict[str, str]:
         headers = {"User-Agent": "gymdeck", "ngrok-skip-browser-warning": "1"}
@@ -232,7 +237,25 @@ class Line:
         headers: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> Answer:
-        url = self._transport.base + path
+        """Waits out a rate limit, unless the request has a `timeout` of its own and so is not worth a wait."""
+
+        def once() -> Answer:
+            answer = self._request(method, self._transport.base + path, body, query, headers, timeout)
+            if answer.status == 429:
+                answer.raise_for_gateway()
+            return answer
+
+        return once() if timeout else self._transport.meter.send(once)
+
+    def _request(
+        self,
+        method: str,
+        url: str,
+        body: Any,
+        query: Mapping[str, Any] | None,
+        headers: Mapping[str, str] | None,
+        timeout: float | None,
+    ) -> Answer:
         with self._lock, self._wire.deadline(timeout):
             for _ in range(_MAX_REDIRECTS + 1):
                 all_headers = {"Accept": "application/json", **(headers or {}), **self._transport.headers(url)}
@@ -251,6 +274,7 @@ class Line:
         self._alive_until, dials, url = 0.0, self._wire.dials, str(request.url)
         request.cookies = self._cookies
         proxy = self._transport.proxy(url)
+        self._transport.meter.count()
         response = self._adapter.send(
             request.prepare(), True, self._transport.timeout, authorities(), proxies={"all": proxy} if proxy else {}
         )
@@ -282,9 +306,13 @@ class Socket:
         self._wire = _Wire(transport)
         self._stack = ExitStack()
         self._stack.callback(self._wire.release)
-        try:
+
+        def once() -> Any:
             with self._wire.deadline():
-                self._socket = self._open(transport.base + path)
+                return self._open(transport.base + path)
+
+        try:
+            self._socket = transport.meter.send(once)
         except BaseException:
             self.close()
             raise
@@ -308,6 +336,7 @@ class Socket:
 
     def _handshake(self, url: str) -> Any:
         scheme, host, port = origin(url)
+        self._transport.meter.count()
         return connect(
             url.replace("http", "ws", 1),
             sock=self._dial(url, host, port),
@@ -338,6 +367,7 @@ class Socket:
 
     def ask(self, message: Any, timeout: float | None = None, copies: int = 1) -> Any:
         """Sends `copies` of a message, and reads one reply."""
+        self._transport.meter.count(copies)
         with self._wire.deadline(timeout):
             # A server at capacity says so and closes before our first message, so read even if sending fails.
             with suppress(ConnectionClosed):

@@ -54,7 +54,7 @@ HTTP_FAULTS = {
     ),
     "gateway": ((502, b"Bad Gateway"), Outage, "502"),
     "waking page": ((200, b"<html>Starting</html>"), Outage, "not JSON"),
-    "rate": ((429, {}, {"Retry-After": 7}), Outage, "429"),
+    "quota": ((429, {}, {"Retry-After": 500}), Outage, "429"),
     "one 500": ((500, b"Internal Server Error"), Outage, "500"),
     "slow body": (lambda call: trickle(call.out.write, HEAD, SLOW), Outage, "no whole reply"),
     "slow headers": (
@@ -86,7 +86,7 @@ def test_an_http_fault_is_typed_and_the_step_is_sent_once(fault):
         failure = failure_of(session)
         assert (isinstance(failure, Outage), len(server.sent("/step"))) == (kind is Outage, 1)
         assert words in str(failure)
-        assert getattr(failure, "retry_after", None) == (7 if fault == "rate" else None)
+        assert getattr(failure, "retry_after", None) == (500 if fault == "quota" else None)
         server.routes["/step"] = good
         assert rewards(play(env, ONE, ONE)) == [1, 2]
 

@@ -36,6 +36,6 @@ def test_every_socket_comes_from_our_dial_and_is_closed_with_the_adapter():
         sockets.append(socket.create_connection((host, port)))
         return sockets[-1]
 
-    with Plain({"/": {}}) as server, closing(DiallingAdapter(dial)) as adapter:
-        assert adapter.send(requests.Request("GET", server.url).prepare()).json() == {}
+    with Plain({"/": [1]}) as server, closing(DiallingAdapter(dial)) as adapter:
+        assert adapter.send(requests.Request("GET", server.url).prepare()).json() == [1]
     assert [sock.fileno() for sock in sockets] == [-1], f"The place where urllib3 dials {MEND}"

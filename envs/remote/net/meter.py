@@ -1,0 +1,115 @@
+"""Counts the requests to one server, and keeps them within its rate limit."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
+
+from envs.errors import Outage
+from envs.remote.net.network import Network
+
+_T = TypeVar("_T")
+
+_LONGEST_WAIT_SECONDS = 130.0
+"""Two windows of a limit by the minute. A longer refusal is a quota, and is reported as an outage."""
+_WINDOW_SECONDS = 60.0
+_LONGEST_INTERVAL_SECONDS = 6.0
+_FEWEST_TO_MEASURE = 5
+_RECOVERY = 0.9995
+"""Each accepted request shortens the interval by this factor, so that a limit that is lifted stops slowing us."""
+_BACK_OFF = wait_exponential(multiplier=0.5, max=8)
+
+
+class RateLimited(Outage):
+    """The server turned a request away without acting on it, so it is safe to send again."""
+
+    def __init__(self, asked_wait: float | None) -> None:
+        super().__init__("The server is limiting the rate of requests (429).", asked_wait or 5.0)
+        self.asked_wait = asked_wait
+
+
+class Meter:
+    """Shared by all connections to a server. After a refusal, it spaces requests at the rate that was accepted."""
+
+    def __init__(self, network: Network, per_minute: float | None = None) -> None:
+        self.requests = 0
+        self.limited = per_minute is not None
+        """Whether the server has refused a request for its rate, or the user has given a rate."""
+        self.say: Callable[[str], None] = logging.getLogger(__name__).warning
+        self._network = network
+        self._least_interval = self._interval = 60 / per_minute if per_minute else 0.0
+        self._next = 0.0
+        self._accepted: deque[float] = deque(maxlen=10_000)
+        self._lock = threading.Lock()
+        self._gate = threading.Lock()
+        """Held while one refused request waits. The others queue behind it and do not ask."""
+
+    def count(self, requests: int = 1) -> None:
+        with self._lock:
+            self.requests += requests
+
+    def send(self, request: Callable[[], _T]) -> _T:
+        """The result of `request`, which is called again for as long as it raises RateLimited."""
+        with self._gate:
+            pass
+        try:
+            return self._paced(request)
+        except RateLimited as refused:
+            self.limited = True
+            if self._gate.acquire(blocking=False):
+                try:
+                    return self._wait_out(request, refused)
+                finally:
+                    self._gate.release()
+        return self.send(request)
+
+    def _paced(self, request: Callable[[], _T]) -> _T:
+        with self._lock:
+            now = self._network.clock()
+            pause = self._next - now
+            self._next = max(now, self._next) + self._interval
+        if pause > 0:
+            self._network.sleep(pause)
+        result = request()
+        with self._lock:
+            self._accepted.append(self._network.clock())
+            self._interval = max(self._interval * _RECOVERY, self._least_interval)
+        return result
+
+    def _wait_out(self, request: Callable[[], _T], refused: RateLimited) -> _T:
+        with self._lock:
+            since = self._network.clock() - _WINDOW_SECONDS
+            burst = [moment for moment in self._accepted if moment > since]
+            self._accepted.clear()
+        pending = [refused]
+
+        def attempt() -> _T:
+            if pending:
+                raise pending.pop()
+            return request()
+
+        def wait(state: RetryCallState) -> float:
+            error = state.outcome.exception() if state.outcome else None
+            assert isinstance(error, RateLimited)
+            return max(error.asked_wait or _BACK_OFF(state), 0.2)
+
+        result = Retrying(
+            sleep=self._network.sleep,
+            retry=retry_if_exception_type(RateLimited),
+            wait=wait,
+            stop=lambda state: state.idle_for + state.upcoming_sleep > _LONGEST_WAIT_SECONDS,
+            before_sleep=lambda state: self.say(f"{refused} Waiting {state.upcoming_sleep:g} s."),
+            reraise=True,
+        )(attempt)
+        if len(burst) >= _FEWEST_TO_MEASURE:
+            # The server took these requests between the first of them and now, when it took one again.
+            measured = (self._network.clock() - burst[0]) / len(burst)
+            with self._lock:
+                slower = min(measured, 1.1 * self._interval) if self._interval > measured / 2 else measured
+                self._interval = max(min(1.02 * slower, _LONGEST_INTERVAL_SECONDS), self._least_interval)
+        return result
