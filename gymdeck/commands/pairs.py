@@ -7,6 +7,7 @@ import os
 from contextlib import closing
 from pathlib import Path
 
+from envs import registry
 from envs.errors import BadInput
 from gymdeck.commands._shared import add_env_flags, find_run, open_env, safe, say
 
@@ -16,9 +17,7 @@ _DIFFICULTY = 2
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The variables ENV_URL, MAX_STEPS, GROUP_SIZE, DIFFICULTY and SEED stand in for flags not given."
     source = parser.add_mutually_exclusive_group()
-    source.add_argument(
-        "env", metavar="ENV", nargs="?", help="A built-in's name, a server's URL, file.py:Class, or a run's folder"
-    )
+    source.add_argument("env", metavar="ENV", nargs="?", help=f"{registry.ENV_HELP}. Or a run's folder")
     source.add_argument("--env-url", metavar="URL", help="The same as ENV")
     source.add_argument("--run", metavar="DIR", help="Take pairs from this run's GRPO groups. A folder or a name")
     parser.add_argument("--output", type=Path, default=Path("pairs.jsonl"), help="Default: %(default)s")
@@ -56,8 +55,8 @@ def _from_env(args: argparse.Namespace) -> int:
     level = _number(args, "difficulty")
     with closing(open_env(args)) as env:
         if level is None:
-            levels = [at for at in env.levels if args.task in (None, *env.tasks_in("train", at))] or env.levels
-            level = min(levels, key=lambda at: abs(at - _DIFFICULTY))
+            levels = [one for one in env.levels if args.task in (None, *env.tasks_in("train", one))] or env.levels
+            level = min(levels, key=lambda one: abs(one - _DIFFICULTY))
             if level != _DIFFICULTY and len(env.levels) > 1:
                 say(f"Using level {level}, the nearest to {_DIFFICULTY}.")
         settings = {name: value for name, value in given.items() if value is not None}

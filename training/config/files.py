@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -183,13 +183,15 @@ def read_settings(path: str | Path) -> dict[str, Any]:
         settings = name_settings(data)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
-    for name in ("env", "model", "warm_start_from"):
+    folder = Path(path).expanduser().absolute().parent
+    for name in ("model", "warm_start_from"):
         value = settings.get(name)
-        if isinstance(value, str) and value not in registry.BUILT_IN:
-            beside = f"{Path(path).expanduser().absolute().parent}/{value.strip()}"
-            with suppress(OSError, ValueError):
-                if Path(re.sub(r"(?<=\.py):\w+$", "", beside)).exists():
-                    settings[name] = beside
+        if isinstance(value, str) and value not in registry.BUILT_IN and os.path.exists(f"{folder}/{value.strip()}"):
+            settings[name] = f"{folder}/{value.strip()}"
+    env, options = settings.get("env"), settings.get("env_options")
+    if isinstance(env, str):
+        settings["env"], found = registry.beside(folder, env, options if isinstance(options, dict) else {})
+        settings |= {"env_options": found} if found else {}
     return settings | ({"out": str(out[0])} if out and out[0] else {})
 
 

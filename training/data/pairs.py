@@ -16,14 +16,11 @@ from typing import Any
 from envs.attempt import Attempt, scripted_reply
 from envs.core import Environment, Episode, Problem, Script, Transcript, key_of
 from envs.errors import BadInput, GymdeckError, InvalidAction, Outage, unknown
+from training.data.chats import Row, pair_row
 from training.runs import Run
-
-Pair = dict[str, Any]
-"""`prompt`, `chosen` and `rejected`, each a list of chat messages, then `chosen_reward` and `rejected_reward`."""
 
 _log = logging.getLogger(__name__)
 
-_TIE = 1e-9
 _OUTAGE_WAITS = (0.5, 1.0, 2.0, 4.0, 8.0)
 
 
@@ -35,7 +32,7 @@ def pairs_from_env(
     seed: int = 42,
     task: str | None = None,
     agent: str | None = None,
-) -> Iterator[Pair]:
+) -> Iterator[Row]:
     """Visits `max_steps` states of training problems. At each, the best of `group_size` actions meets the worst.
 
     The actions are `agent`'s. By default one is the expert's, where there is one, and the others are random.
@@ -61,7 +58,7 @@ def pairs_from_env(
         try:
             for transcript, rewards in _states(env, problem, scripts, key_of(seed, number)):
                 states, alike, waits = states + 1, alike + (len(rewards) == 1), iter(_OUTAGE_WAITS)
-                if pair := _pair(env.prompt, transcript, rewards):
+                if pair := pair_row(env.prompt, transcript, rewards):
                     found += 1
                     yield pair
                 if states == max_steps:
@@ -142,7 +139,7 @@ def _not_repeatable(env: Environment) -> GymdeckError:
     )
 
 
-def pairs_from_run(run: Run) -> Iterator[Pair]:
+def pairs_from_run(run: Run) -> Iterator[Row]:
     """Wherever the episodes of a GRPO group part ways, the reply with the best mean return meets the worst."""
     groups: dict[object, list[int]] = defaultdict(list)
     for entry in run.episodes("grpo"):
@@ -153,7 +150,7 @@ def pairs_from_run(run: Run) -> Iterator[Pair]:
     prompt, found = run.environment["prompt"], False
     for offsets in groups.values():
         for transcript, returns in _branches(filter(None, map(run.episode, offsets))).items():
-            if pair := _pair(prompt, transcript, {reply: fmean(values) for reply, values in returns.items()}):
+            if pair := pair_row(prompt, transcript, {reply: fmean(values) for reply, values in returns.items()}):
                 found = True
                 yield pair
     if not found:
@@ -174,20 +171,7 @@ def _branches(episodes: Iterable[Mapping[str, Any]]) -> dict[Transcript, dict[st
     return returns
 
 
-def _pair(prompt: str, transcript: Transcript, rewards: Mapping[str, float]) -> Pair | None:
-    best, worst = max(rewards, key=rewards.__getitem__), min(rewards, key=rewards.__getitem__)
-    if rewards[best] - rewards[worst] <= _TIE:
-        return None
-    return {
-        "prompt": transcript.messages(prompt),
-        "chosen": [{"role": "assistant", "content": best}],
-        "rejected": [{"role": "assistant", "content": worst}],
-        "chosen_reward": float(rewards[best]),
-        "rejected_reward": float(rewards[worst]),
-    }
-
-
-def write_pairs(pairs: Iterable[Pair], path: Path) -> int:
+def write_pairs(pairs: Iterable[Row], path: Path) -> int:
     """Writes JSON lines as they come, so a late failure loses none. With no pairs, `path` is left as it was."""
     rest = iter(pairs)
     first = next(rest, None)

@@ -21,6 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 from envs.errors import BadInput
 from training.config import RunConfig
+from training.machine import devices
 from training.policy.chat import Chat
 
 _DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -95,9 +96,13 @@ class Policy:
 
 
 def pick_device() -> torch.device:
-    if torch.cuda.is_available():
+    """On a Mac the default is the CPU; `training.machine.devices.resolve` says why."""
+    asked = devices.asked()
+    if asked == "mps":
+        return torch.device("mps")
+    if asked != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    return torch.device("cpu")
 
 
 def pick_precision(device_type: str, compute_capability: int = 0) -> str:
@@ -144,6 +149,7 @@ def load(
             dtype=torch.float32 if full_finetune else _DTYPES[precision],
             device_map={"": device},
             use_safetensors=True,
+            use_kernels=False,
             trust_remote_code=False,
             **({"quantization_config": _four_bit(precision)} if four_bit else {}),
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import subprocess
 import sys
@@ -17,8 +16,7 @@ from envs.actions import ActionFormat
 from envs.core import Agent, Episode, Reply
 from envs.errors import GymdeckError
 from training.config import RunConfig
-from training.machine import hardware
-from training.machine.children import source_path
+from training.machine import children
 
 _Listener = Callable[[str], None] | None
 
@@ -125,7 +123,7 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=2,
-            env=hardware.thread_settings() | dict(os.environ) | source_path(),
+            env=children.environment(),
             process_group=0,  # Ctrl-C is for the parent. The child ends when the parent's end of the socket closes.
         )
     return child, Connection(ours.detach())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import subprocess
@@ -13,12 +14,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from envs.core import Transcript
 from envs.errors import BadInput, GymdeckError, unknown
 from training import report
+from training.data.chats import chat_rows
 from training.data.pairs import pairs_from_run
-from training.machine import hardware
-from training.machine.children import source_path
+from training.machine import children
 from training.publish.card import write_card
 from training.publish.weights import weights_of
 from training.report import privacy
@@ -64,7 +64,7 @@ def _model(run: Run, merged: bool, draft: Path, target: Path) -> None:
 
 def _merge(adapter: Path, out: Path, precision: str) -> None:
     # On the CPU, since a live run may need all of the GPU.
-    variables = hardware.thread_settings() | dict(os.environ) | source_path() | {"CUDA_VISIBLE_DEVICES": ""}
+    variables = children.environment("cpu")
     command = [sys.executable, "-P", "-m", "training.publish.merge", str(adapter), str(out), precision]
     ended = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if ended.returncode:
@@ -77,7 +77,7 @@ def _worth_imitating(group: Sequence[EpisodeEntry]) -> list[EpisodeEntry]:
     """The successes. Where the environment does not report success, the best episodes of a group that is not flat."""
     rewards = {entry.reward for entry in group if entry.reward is not None}
     best = max(rewards) if len(rewards) > 1 else None
-    return [at for at in group if at.outcome == "fixed" or (at.outcome == "unknown" and at.reward == best)]
+    return [one for one in group if one.outcome == "fixed" or (one.outcome == "unknown" and one.reward == best)]
 
 
 def _chats(run: Run) -> Iterator[dict[str, Any]]:
@@ -88,13 +88,11 @@ def _chats(run: Run) -> Iterator[dict[str, Any]]:
     prompt, seen = (run.environment or {}).get("prompt", ""), set()
     for entry in (entry for group in groups.values() for entry in _worth_imitating(group)):
         record = run.episode(entry.offset)
-        turns = record["turns"] if record else []
-        if record and turns and all(turn["valid"] and not turn["cut_off"] for turn in turns):
-            observations = (record["start"], *(turn["observation"] for turn in turns))
-            transcript = Transcript(observations, tuple(turn["reply"] for turn in turns))
-            if transcript not in seen:
-                seen.add(transcript)
-                yield {"messages": transcript.messages(prompt)[:-1], "reward": record["reward"]}
+        if record and all(turn["valid"] and not turn["cut_off"] for turn in record["turns"]):
+            for row in chat_rows(prompt, record):
+                if (text := json.dumps(row)) not in seen:
+                    seen.add(text)
+                    yield row | {"reward": record["reward"]}
     if not seen:
         raise NothingToExport(f"No SFT data: no training episode of {run.name} succeeded without an invalid reply.")
 
