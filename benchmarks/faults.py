@@ -73,7 +73,7 @@ def _rows(run: Run) -> list[bytes]:
 
 def _saves(run: Run, whole: bool) -> list[int]:
     folders = run.path.glob("checkpoints/checkpoint-*")
-    return [int(at.name.rpartition("-")[2]) for at in folders if (at / "complete.json").exists() == whole]
+    return [int(folder.name.rpartition("-")[2]) for folder in folders if (folder / "complete.json").exists() == whole]
 
 
 def _is_saving(run: Run) -> bool:

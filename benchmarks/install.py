@@ -187,7 +187,10 @@ def space(source: Path, scratch: Path, python: str, model: str) -> None:
         }
         with dashboard(commands["CMD"], port, **how):
             require(subprocess.call(commands["HEALTHCHECK"], **how) == 0, "the health check passes")
-            wait_for(lambda: {state_of(at) for at in storage.glob("*/*")} & {"finished", "failed"}, "the run is stored")
+            wait_for(
+                lambda: {state_of(stored) for stored in storage.glob("*/*")} & {"finished", "failed"},
+                "the run is stored",
+            )
             require_trained(next(how["cwd"].glob("runs/[!.]*")), port)
     require(subprocess.call(commands["HEALTHCHECK"], stderr=subprocess.DEVNULL, **how), "it fails with no dashboard")
 

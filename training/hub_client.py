@@ -37,7 +37,7 @@ def connect(doing: str) -> Iterator[HfApi]:
 
 
 def get(api: HfApi, path: str) -> Any:
-    """The client's own calls wait for ever, and a page is waiting for these."""
+    """A GET with a timeout. The client's own calls have none, and the dashboard waits for these."""
     from huggingface_hub import get_session
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 

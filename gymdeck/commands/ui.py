@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _find_room_for_gradio() -> None:
-    """Its cache has one name for all of a machine's users, and belongs to whoever came first."""
+    """Gradio's cache folder has the same name for every user of a machine, and belongs to whoever used it first."""
     usual = os.path.join(tempfile.gettempdir(), "gradio")
     usable = not os.path.lexists(usual) or (os.path.isdir(usual) and os.access(usual, os.W_OK | os.X_OK))
     if not usable and not os.environ.get("GRADIO_TEMP_DIR"):

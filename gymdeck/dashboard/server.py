@@ -1,4 +1,4 @@
-"""Serves the page, behind the guard, with the few routes that Gradio's events cannot be."""
+"""Serves the page behind the guard, and adds the few routes that cannot be written as Gradio events."""
 
 from __future__ import annotations
 
@@ -43,31 +43,31 @@ def launch(
     """Serves the dashboard until interrupted. `envs` are a user's own, as file.py:Class."""
     on_space = bool(os.environ.get("SPACE_ID"))
     host = (host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if on_space else "127.0.0.1")).strip("[]")
-    deck = DashboardState(Access(host), runs, envs)
+    state = DashboardState(Access(host), runs, envs)
     try:
         with _listen(host, port) as listener:
             shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
             url = f"http://{shown}:{listener.getsockname()[1]}"
-            server = make_server(deck)
+            server = make_server(state)
             # Cutting the streams of open pages at Ctrl-C is no error.
             logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
             # Restoring from the Hub can take minutes, and a Space that does not answer is taken for broken.
-            threading.Thread(target=_boot, args=(deck,), daemon=True).start()
-            print(f"Gymdeck is at {url} and keeps its runs in {deck.runs.root}", flush=True)
-            if not deck.access.local:
-                print(f"Visitors can watch. Training needs the owner. {deck.access.way_in}", flush=True)
+            threading.Thread(target=_boot, args=(state,), daemon=True).start()
+            print(f"Gymdeck is at {url} and keeps its runs in {state.runs.root}", flush=True)
+            if not state.access.local:
+                print(f"Visitors can watch. Training needs the owner. {state.access.way_in}", flush=True)
             if open_browser:  # The socket already listens, so the browser's request waits for the server.
                 threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
             server.run([listener])
     except KeyboardInterrupt:
-        if live := deck.runs.live():
+        if live := state.runs.live():
             print(f"\nThe run {live.name} goes on. To end it: gymdeck stop {live.path}")
     finally:
-        deck.close()
+        state.close()
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
-    """With no port, GRADIO_SERVER_PORT or the first free one from 7860."""
+    """With no port given, uses GRADIO_SERVER_PORT, or else the first free port from 7860."""
     if port is None and (named := os.environ.get("GRADIO_SERVER_PORT", "").strip()).isdecimal():
         port = int(named)
     *others, last = _PORTS if port is None else [port]
@@ -77,16 +77,16 @@ def _listen(host: str, port: int | None) -> socket.socket:
     return serve.listen(host, last)
 
 
-def make_server(deck: DashboardState) -> uvicorn.Server:
+def make_server(state: DashboardState) -> uvicorn.Server:
     # After each queued event Gradio would summarise the last 10,000 with pandas, for a page that is switched off.
     os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(10**12))
     app = FastAPI(openapi_url=None)
     gr.mount_gradio_app(
         app,
-        page.build(deck),
+        page.build(state),
         "/",
         # Given this way the guard is the innermost layer, where the Hugging Face sign-in has been read.
-        app_kwargs={"middleware": [Middleware(Guard, deck.access)], "routes": _routes(deck).routes},
+        app_kwargs={"middleware": [Middleware(Guard, state.access)], "routes": _routes(state).routes},
         theme=page.theme(),
         css_paths=[STATIC / "style.css"],
         head=f"<script>{(STATIC / 'curves.js').read_text()}</script>",
@@ -104,24 +104,24 @@ def make_server(deck: DashboardState) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def _boot(deck: DashboardState) -> None:
-    deck.boot_messages = boot(deck.runs.root)
-    for message in deck.boot_messages:
+def _boot(state: DashboardState) -> None:
+    state.boot_messages = boot(state.runs.root)
+    for message in state.boot_messages:
         print(message, flush=True)
-    if not deck.access.local:
+    if not state.access.local:
         try:
-            load_for_visitors(deck)
+            load_for_visitors(state)
         except GymdeckError as error:
-            deck.boot_messages.append(f"The Demo's model could not be loaded for visitors. {error}")
+            state.boot_messages.append(f"The Demo's model could not be loaded for visitors. {error}")
 
 
-def _routes(deck: DashboardState) -> APIRouter:
+def _routes(state: DashboardState) -> APIRouter:
     router = APIRouter(prefix="/gymdeck")
 
     def answer(request: Request, cookie: str, seconds: int) -> Response:
         # A Space is shown in a frame on another site, where only a partitioned cookie is kept.
         secure = "; Secure" if request.headers.get("x-forwarded-proto") == "https" else ""
-        reach = "SameSite=None; Secure; Partitioned" if deck.access.on_space else f"SameSite=Lax{secure}"
+        reach = "SameSite=None; Secure; Partitioned" if state.access.on_space else f"SameSite=Lax{secure}"
         return JSONResponse(
             {}, headers={"Set-Cookie": f"{COOKIE}={cookie}; Path=/; Max-Age={seconds}; HttpOnly; {reach}"}
         )
@@ -129,7 +129,7 @@ def _routes(deck: DashboardState) -> APIRouter:
     @router.post("/sign-in")
     def sign_in(request: Request, password: Annotated[str, Body(embed=True)]) -> Response:
         try:
-            return answer(request, deck.access.sign_in(request, password), SIGNED_IN_SECONDS)
+            return answer(request, state.access.sign_in(request, password), SIGNED_IN_SECONDS)
         except Refused as refusal:
             return JSONResponse({"error": str(refusal)})
 
@@ -140,7 +140,7 @@ def _routes(deck: DashboardState) -> APIRouter:
     @router.get("/plots/{run}/{name}")
     def plot(request: Request, run: str, name: str) -> Response:
         try:
-            path = Visibility(deck.runs.get(run), deck.access.viewer(request)).plots().get(name)
+            path = Visibility(state.runs.get(run), state.access.viewer(request)).plots().get(name)
         except GymdeckError:
             path = None
         return FileResponse(path, media_type="image/png") if path else Response(status_code=404)

@@ -20,7 +20,7 @@ _TIGHT = 0.8
 
 
 def _activations(hidden: int, inner: int, merged: bool) -> int:
-    """Numbers that an update holds, for each token in each layer."""
+    """How many numbers an update keeps for the backward pass, for each token in each layer."""
     return 4 * hidden + 3 * inner if merged else 12 * hidden + 5 * inner
 
 

@@ -69,7 +69,7 @@ def explain_error(error: BaseException, folder: Path) -> str:
 
 
 def explain_death(status: Status, folder: Path, exit_code: int | None = None) -> str:
-    """The message for a worker that ended without a word. Only its parent knows `exit_code`."""
+    """The message for a worker that ended without recording why. Only its parent knows `exit_code`."""
     worker, log = status.worker, _end_of_log(folder)
     if worker is None or worker.host != socket.gethostname():
         return f"The worker is gone: its machine was restarted, or the folder was moved. {_RESUME}"

@@ -14,7 +14,7 @@ _SAME_MOMENT = 0.005
 
 
 class Identity(BaseModel):
-    """A pid and its birth time. Linux holds that time steady against the boot, other systems against the clock."""
+    """A pid and its start time. That time is stable since boot on Linux, and by the clock on other systems."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -35,7 +35,7 @@ _COPYING = ".copying"
 
 class Storage(ABC):
     location: str
-    """As GYMDECK_STORAGE would name it."""
+    """The storage's name, written as in GYMDECK_STORAGE."""
 
     @abstractmethod
     def names(self) -> list[str]:
@@ -54,7 +54,7 @@ class Storage(ABC):
 
 
 def _files_of(folder: Path) -> list[Path]:
-    """Relative paths, with whatever vouches for other files after them. Scratch and tracker files are left out."""
+    """Relative paths, without scratch and tracker files. Manifests and the status follow the files they describe."""
     found: list[Path] = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "wandb"]
@@ -178,7 +178,7 @@ def choose(root: Path, storage: Storage) -> None:
 
 
 def _stored_name(run: Run) -> str:
-    """Folders given with --out are often all called the same."""
+    """The stored name includes the run's id, because folders given with --out often share one name."""
     return run.name if run.name.endswith(run.id) else f"{run.name}-{run.id}"
 
 
@@ -283,7 +283,7 @@ class Mirror:
             shutil.rmtree(snapshot, ignore_errors=True)
 
     def finish(self, status: Status) -> bool:
-        """The last copy, with the status that the run is about to have. Whether the run is now safe."""
+        """Makes the last copy, with the status that the run is about to have. Returns whether the run is stored."""
         with self._reporting():
             if storage := find_storage(self._writer.path.parent):
                 try:

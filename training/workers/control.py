@@ -43,8 +43,8 @@ def locked(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _turn_to_start(folder: Path) -> Iterator[None]:
-    """Admits one starter at a time to a run's folder and, if that lies in a runs folder, one live run to it."""
+def _start_lock(folder: Path) -> Iterator[None]:
+    """Lets one caller at a time start this run. Inside a runs folder, it also refuses while another run is live."""
     try:
         with ExitStack() as locks:
             if (folder.parent / ROOT_LOCK).exists():
@@ -114,7 +114,7 @@ def start(
         raise _unwritable(folder, error) from None
     if not in_this_process:
         _check_machine(config)
-    with _turn_to_start(folder):
+    with _start_lock(folder):
         try:
             run = create(config, folder, run_id)
         except OSError:
@@ -142,7 +142,7 @@ def resume(
         raise _already_live(run)
     if not in_this_process:
         _check_machine(config)
-    with _turn_to_start(run.path):
+    with _start_lock(run.path):
         before = run.status
         if before.live:
             raise _already_live(run)
@@ -187,7 +187,7 @@ def _store(run: Run, status: Status) -> None:
 
 
 def _launch(run: Run, credential: str | None, in_this_process: bool) -> None:
-    """The caller holds the run's lock, for which the worker waits before it writes."""
+    """The caller must hold the run's lock. The worker waits for that lock before it writes anything."""
     status = run.stored_status
     try:
         launch.mark_attempt(run)
@@ -233,7 +233,7 @@ def _settle(run: Run, attempt: int, exit_code: int | None = None) -> None:
 
 
 def tidy(run: Run) -> None:
-    """Ends any process that a run which is over has left. Its worker, which may be on its way out, has a moment."""
+    """Ends any process left by a run that is over. The worker may still be exiting, so it gets a few seconds first."""
     status, deadline = run.status, time.monotonic() + 15
     if not status.live:
         while status.worker and status.worker.process.process() and time.monotonic() < deadline:
@@ -261,8 +261,8 @@ def stop(run: Run, *, wait: bool = False, force: bool = False) -> None:
     with suppress(OSError):  # On a full disk the worker cannot be asked, but is still ended.
         (run.path / files.STOP).touch()
 
-    def see_it_through() -> None:
-        # The worker keeps to its grace by itself. This is for one that is frozen.
+    def wait_then_kill() -> None:
+        # A worker normally stops within its grace period by itself. This ends one that is frozen.
         asked = time.monotonic()
         while not force and run.stored_status.attempt == status.attempt and run.status.live:
             storing = storage.is_copying(run.path) and run.stored_status.silence < 10
@@ -276,9 +276,9 @@ def stop(run: Run, *, wait: bool = False, force: bool = False) -> None:
             tidy(run)
 
     if wait or force:
-        see_it_through()
+        wait_then_kill()
     else:
-        threading.Thread(target=see_it_through, daemon=True).start()
+        threading.Thread(target=wait_then_kill, daemon=True).start()
 
 
 def delete(run: Run) -> None:
@@ -293,5 +293,5 @@ def delete(run: Run) -> None:
         if run.path.is_symlink():
             run.path.unlink()
         else:
-            # Out of the way first: whoever reaps a worker that has only just ended would put its lock file back.
+            # Renamed first, because the thread that reaps a worker that has just ended would recreate the lock file.
             shutil.rmtree(run.path.rename(run.path.with_name(f".deleted-{new_id()}")))

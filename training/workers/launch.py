@@ -49,7 +49,7 @@ def mark_attempt(run: Run) -> None:
 
 
 def spawn(run: Run, credential: str | None) -> subprocess.Popen[bytes]:
-    """In its own session and writing straight to the log, so that it outlives whatever started it."""
+    """Starts the worker in its own session, writing straight to the log, so that it outlives whatever started it."""
     with (run.path / files.LOG).open("ab") as log:
         return subprocess.Popen(
             _command(run),

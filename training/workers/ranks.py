@@ -24,7 +24,7 @@ class Ranks:
         self.count: int = state.num_processes
 
     def share(self, items: Sequence[_Item]) -> Sequence[_Item]:
-        """This rank's run of `items`."""
+        """The contiguous slice of `items` that belongs to this rank."""
         return items[self.index * len(items) // self.count : (self.index + 1) * len(items) // self.count]
 
     def each(self, work: Callable[[], _Result]) -> list[_Result]:
@@ -51,7 +51,7 @@ class Ranks:
         return self.each(lambda: [work()] if self.index == 0 else [])[0][0]
 
     def average_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> None:
-        """Once a step on every rank, however many packs each had: DDP's own sync expects one backward pass."""
+        """Call once a step on every rank. DDP's own sync expects one backward pass, and ours has one for each pack."""
         if self.count > 1:
             grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
             for pending in [torch.distributed.all_reduce(grad.div_(self.count), async_op=True) for grad in grads]:

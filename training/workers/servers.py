@@ -14,7 +14,7 @@ from training.runs.reader import Run, Runs
 
 
 def _register() -> Path:
-    """One for each user, because a run's folder may be anywhere."""
+    """The folder that lists live runs. There is one for each user, because a run's folder may be anywhere."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gymdeck" / "live"
 
 
@@ -27,7 +27,7 @@ def kind_of(spec: str) -> str | None:
 
 
 def _address(spec: str) -> tuple[str, int | None] | None:
-    """The same for every way of pasting one server: any scheme, any page of it, a Space's wrapper."""
+    """A server's host and port, which are the same for any scheme, any page of it, and a Space's wrapper page."""
     if kind_of(spec) != "url":
         return None
     from envs.remote.net import address

@@ -18,7 +18,7 @@ def space_id() -> str | None:
 
 
 def default_repo() -> str | None:
-    """Named after the Space, so that it can be found again when the disk that recorded the choice is wiped."""
+    """The repository is named after the Space, so that it can be found again after the Space's disk is wiped."""
     return f"{space_id()}-runs" if space_id() else None
 
 

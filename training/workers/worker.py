@@ -33,7 +33,7 @@ _RANK_LOST = "Another of the run's processes died. See train.log, and resume the
 
 
 def world_size() -> int:
-    """Above 1 under torchrun or accelerate launch."""
+    """The number of processes in the run, which is above 1 under torchrun or accelerate launch."""
     return int(os.environ.get("WORLD_SIZE") or 1) if "RANK" in os.environ else 1
 
 
@@ -74,7 +74,7 @@ class _Supervisor:
             elif status.live and status.has_worker():
                 raise BadInput(f"The run {self.writer.path} already has a worker.")
         self._beat(state="running", pid=self._me.pid)
-        with suppress(OSError):  # Given up at the end, so that a full disk can still be reported.
+        with suppress(OSError):  # This space is freed at the end, so that a full disk can still be reported.
             self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
     def _beat(self, **changes: object) -> None:

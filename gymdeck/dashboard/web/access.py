@@ -33,7 +33,7 @@ class Viewer:
     owner: bool
     address: str = ""
     session: str = ""
-    """One page load, or one API client."""
+    """Identifies one page load, or one API client."""
 
 
 class RateLimit:
@@ -65,7 +65,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
-    """The ways in that this launch has."""
+    """Decides who the owner is, from the address that the dashboard listens on and its environment variables."""
 
     def __init__(self, host: str, environ: Mapping[str, str] = os.environ) -> None:
         self._password = environ.get("GYMDECK_PASSWORD", "").strip()
@@ -86,7 +86,7 @@ class Access:
 
     @property
     def way_in(self) -> str:
-        """What a visitor is told."""
+        """A sentence that tells a visitor how the owner signs in."""
         if self.hub_sign_in:
             return "Sign in with Hugging Face as this Space's owner, or duplicate the Space to train your own agent."
         if self._password:
@@ -114,7 +114,7 @@ class Access:
         return self._signer.sign("owner").decode()
 
     def hub_name(self, connection: HTTPConnection) -> str | None:
-        """Who has signed in with Hugging Face."""
+        """The user name of whoever has signed in with Hugging Face, if anyone has."""
         info = connection.scope.get("session", {}).get("oauth_info") if self.hub_sign_in else None
         if not info or (info.get("expires_at") or float("inf")) < time.time():
             return None

@@ -1,4 +1,4 @@
-"""What is refused before Gradio sees it: other sites' pages, and the parts of Gradio that no handler stands behind."""
+"""Refuses requests from other sites' pages, and requests for Gradio routes that none of our handlers protects."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Guard:
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
-        refusal = self._stranger(request) or self._closed(request)
+        refusal = self._foreign_site(request) or self._closed_route(request)
         if not refusal and request.method == "POST" and not self._access.viewer(request).owner:
             try:
                 body = await _read(request)
@@ -52,7 +52,7 @@ class Guard:
 
         await self._app(scope, receive, with_policy)
 
-    def _stranger(self, request: Request) -> str | None:
+    def _foreign_site(self, request: Request) -> str | None:
         headers = request.headers
         host = headers.get("host", "").lower()
         if self._access.local and not is_loopback(re.sub(r":\d+$", "", host)):
@@ -70,7 +70,7 @@ class Guard:
             return "Another site's page cannot use this dashboard."
         return None
 
-    def _closed(self, request: Request) -> str | None:
+    def _closed_route(self, request: Request) -> str | None:
         path = request.scope["path"]
         if _NEVER.search(path) or "deep_link" in parse_qs(request.scope["query_string"].decode("latin-1")):
             return "This part of Gradio is switched off."

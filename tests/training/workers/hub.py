@@ -52,7 +52,9 @@ class Hub(ThreadingHTTPServer):
     def _in_repo(self, repo, verb, name, body):
         files = self.repos[repo]
         if verb == "tree":
-            return 200, [{"type": "file", "path": at, "size": len(files[at]), "oid": _COMMIT} for at in list(files)]
+            return 200, [
+                {"type": "file", "path": path, "size": len(files[path]), "oid": _COMMIT} for path in list(files)
+            ]
         if verb == "resolve":
             return 200, files[name]
         if verb == "preupload":

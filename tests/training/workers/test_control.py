@@ -23,7 +23,8 @@ from training.workers.servers import run_using
 STARTER = """
 import sys
 from tests.training.workers.helpers import LONG, config
-from training.runs import launch, start
+from training.workers import launch
+from training.workers.control import start
 launch.WORKER = "tests.training.workers.stand_in"
 print("ready", flush=True)
 sys.stdin.readline()

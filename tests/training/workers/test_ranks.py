@@ -51,12 +51,12 @@ def two_nodes(folder, *command):
     with (folder / "nodes.log").open("a") as log:
         nodes = [
             psutil.Popen(
-                [*launch, f"--node-rank={at}", "-m", "gymdeck", *command],
+                [*launch, f"--node-rank={rank}", "-m", "gymdeck", *command],
                 env=variables,
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
-            for at in range(2)
+            for rank in range(2)
         ]
     try:
         yield nodes
@@ -79,7 +79,7 @@ def test_two_ranks_give_the_update_of_one_process_and_resume_after_one_is_killed
     rewards = defaultdict(set)
     for row in rows(alone.path):
         rewards[row["step"], row["group"]].add(row["reward"])
-    assert sum(sorted(len(rewards[step, at]) > 1 for at in (0, 1)) == [False, True] for step in range(1, 25)) > 12
+    assert sum(sorted(len(rewards[step, group]) > 1 for group in (0, 1)) == [False, True] for step in range(1, 25)) > 12
 
     (tmp_path / "config.json").write_text(json.dumps(settings | {"model": tiny_model}))
     path, log = tmp_path / "two", tmp_path / "nodes.log"
@@ -95,9 +95,11 @@ def test_two_ranks_give_the_update_of_one_process_and_resume_after_one_is_killed
     together = Run(path)
     assert (together.status.state, together.config.processes) == ("finished", 2)
     assert rows(path) == rows(alone.path)
-    assert [at.grad_norm for at in together.steps()] == pytest.approx([at.grad_norm for at in alone.steps()], rel=1e-3)
+    assert [row.grad_norm for row in together.steps()] == pytest.approx(
+        [row.grad_norm for row in alone.steps()], rel=1e-3
+    )
     learned = [
-        torch.cat([at.flatten() for name, at in sorted(weights(where).items()) if "lora_B" in name])
+        torch.cat([weight.flatten() for name, weight in sorted(weights(where).items()) if "lora_B" in name])
         for where in (path, alone.path)
     ]
     assert relative_error(*learned) < 1e-3
