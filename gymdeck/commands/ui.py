@@ -21,6 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--env", nargs="+", action="extend", default=[], metavar="file.py:Class", help="Your environments, to offer too"
     )
     parser.add_argument("--open", action="store_true", help="Open it in a browser")
+    parser.add_argument(
+        "--share", action="store_true", help="Also give it a public link, with GYMDECK_PASSWORD or a generated password"
+    )
 
 
 def _find_room_for_gradio() -> None:
@@ -35,5 +38,7 @@ def run(args: argparse.Namespace) -> int:
     _find_room_for_gradio()
     from gymdeck.dashboard import launch
 
-    launch(host=args.host, port=args.port, runs=args.runs, envs=tuple(args.env), open_browser=args.open)
+    launch(
+        host=args.host, port=args.port, runs=args.runs, envs=tuple(args.env), open_browser=args.open, share=args.share
+    )
     return 0

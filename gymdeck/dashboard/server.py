@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import secrets
+import signal
 import socket
+import sys
 import threading
 import webbrowser
 from collections.abc import Sequence
@@ -25,9 +28,11 @@ from gymdeck.dashboard.render import STATIC
 from gymdeck.dashboard.state import DashboardState
 from gymdeck.dashboard.tabs.demo.contest import load_for_visitors
 from gymdeck.dashboard.visibility import Visibility
+from gymdeck.dashboard.web import hosting
 from gymdeck.dashboard.web.access import COOKIE, SIGNED_IN_SECONDS, Access, Refused
 from gymdeck.dashboard.web.guard import Guard
 from training.config.files import MAX_DATA_BYTES
+from training.console.terminal import say
 from training.workers.boot import boot
 
 _PORTS = range(7860, 7960)
@@ -39,15 +44,23 @@ def launch(
     runs: str | Path | None = None,
     envs: Sequence[str] = (),
     open_browser: bool = False,
+    share: bool = False,
 ) -> None:
     """Serves the dashboard until interrupted. `envs` are a user's own, as file.py:Class."""
+    hosting.declare_space()
     on_space = bool(os.environ.get("SPACE_ID"))
     host = (host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if on_space else "127.0.0.1")).strip("[]")
-    state = DashboardState(Access(host), runs, envs)
+    if share and on_space:
+        raise BadInput("A Space already has a public address. Leave --share out.")
+    # The generated password is not put in os.environ, where every child process would inherit it.
+    generated = secrets.token_urlsafe(12) if share and not os.environ.get("GYMDECK_PASSWORD", "").strip() else None
+    environ = {**os.environ, "GYMDECK_PASSWORD": generated} if generated else os.environ
+    state = DashboardState(Access(host, environ), runs, envs)
     try:
         with _listen(host, port) as listener:
             shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-            url = f"http://{shown}:{listener.getsockname()[1]}"
+            port = listener.getsockname()[1]
+            url = f"http://{shown}:{port}"
             server = make_server(state)
             # Cutting the streams of open pages at Ctrl-C is no error.
             logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
@@ -56,6 +69,10 @@ def launch(
             print(f"Gymdeck is at {url} and keeps its runs in {state.runs.root}", flush=True)
             if not state.access.local:
                 print(f"Visitors can watch. Training needs the owner. {state.access.way_in}", flush=True)
+            if generated:
+                print(f"Password: {generated}", flush=True)
+            if share:
+                _share(shown.strip("[]"), port)
             if open_browser:  # The socket already listens, so the browser's request waits for the server.
                 threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
             server.run([listener])
@@ -64,6 +81,21 @@ def launch(
             print(f"\nThe run {live.name} goes on. To end it: gymdeck stop {live.path}")
     finally:
         state.close()
+
+
+def _share(host: str, port: int) -> None:
+    """Opens the link in the background. If that fails, the dashboard still serves this machine."""
+
+    def announce() -> None:
+        try:
+            print(f"Share link: {hosting.open_share_link(host, port)}", flush=True)
+        except GymdeckError as error:
+            say(error)
+
+    if threading.current_thread() is threading.main_thread():
+        # Gradio closes its tunnel in an exit handler, which a plain SIGTERM would skip.
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    threading.Thread(target=announce, daemon=True).start()
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
@@ -119,9 +151,10 @@ def _routes(state: DashboardState) -> APIRouter:
     router = APIRouter(prefix="/gymdeck")
 
     def answer(request: Request, cookie: str, seconds: int) -> Response:
-        # A Space is shown in a frame on another site, where only a partitioned cookie is kept.
+        # A Space or a notebook shows the page in a frame on another site, where only a partitioned cookie is kept.
         secure = "; Secure" if request.headers.get("x-forwarded-proto") == "https" else ""
-        reach = "SameSite=None; Secure; Partitioned" if state.access.on_space else f"SameSite=Lax{secure}"
+        framed = state.access.on_space or state.access.through_colab(request)
+        reach = "SameSite=None; Secure; Partitioned" if framed else f"SameSite=Lax{secure}"
         return JSONResponse(
             {}, headers={"Set-Cookie": f"{COOKIE}={cookie}; Path=/; Max-Age={seconds}; HttpOnly; {reach}"}
         )
@@ -135,6 +168,7 @@ def _routes(state: DashboardState) -> APIRouter:
 
     @router.post("/sign-out")
     def sign_out(request: Request) -> Response:
+        state.access.sign_out(request)
         return answer(request, "", 0)
 
     @router.get("/plots/{run}/{name}")

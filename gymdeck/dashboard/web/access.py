@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import hmac
 import ipaddress
+import json
 import os
 import secrets
 import threading
@@ -12,15 +14,16 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from itsdangerous import BadData, TimestampSigner
 from starlette.requests import HTTPConnection
 
 from envs.errors import GymdeckError
+from gymdeck.dashboard.web import hosting
 
 COOKIE = "gymdeck_owner"
 PASSWORD_HEADER = "x-gymdeck-password"
 SIGNED_IN_SECONDS = 14 * 24 * 3600
 WRONG_PASSWORDS_A_MINUTE = 10
+_MAX_SIGN_INS = 1024
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 
@@ -64,12 +67,18 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def _fingerprint(oauth_info: Mapping[str, object]) -> str:
+    """Identifies one Hugging Face sign-in, which Gradio keeps wholly in a signed cookie."""
+    return hashlib.sha256(json.dumps(oauth_info, sort_keys=True).encode()).hexdigest()
+
+
 class Access:
     """Decides who the owner is, from the address that the dashboard listens on and its environment variables."""
 
     def __init__(self, host: str, environ: Mapping[str, str] = os.environ) -> None:
         self._password = environ.get("GYMDECK_PASSWORD", "").strip()
         self.on_space = bool(environ.get("SPACE_ID"))
+        self.on_colab = bool(environ.get("COLAB_RELEASE_TAG"))
         # Anywhere else Gradio mocks the sign-in, and the mock lets every visitor in as the owner of HF_TOKEN.
         self.hub_sign_in = self.on_space and environ.get("SYSTEM") == "spaces" and bool(environ.get("OAUTH_CLIENT_ID"))
         names = f"{environ.get('SPACE_AUTHOR_NAME', '')},{environ.get('GYMDECK_OWNERS', '')}"
@@ -77,7 +86,9 @@ class Access:
         self.space_hosts = tuple(environ.get("SPACE_HOST", "").lower().replace(",", " ").split())
         self.local = is_loopback(host) and not self._password and not self.on_space
         """Only this machine can connect, and whoever does is the owner."""
-        self._signer = TimestampSigner(secrets.token_bytes(32))
+        self._sign_ins: dict[str, float] = {}
+        """Each cookie that marks the owner, with the time at which it expires."""
+        self._hub_sign_outs: set[str] = set()
         self._wrong = RateLimit(WRONG_PASSWORDS_A_MINUTE)
 
     @property
@@ -106,32 +117,45 @@ class Access:
             raise Refused(f"Only the owner can do this. {self.way_in}")
 
     def sign_in(self, connection: HTTPConnection, password: str) -> str:
-        """The cookie that marks the owner until the dashboard restarts."""
+        """The cookie that marks the owner until it expires, they sign out, or the dashboard restarts."""
         if self._wrong.spent(self._address(connection)):
             raise Refused("Too many wrong passwords. Wait a minute and try again.")
         if not self._accepts(connection, password):
             raise Refused("That is not the password." if self._password else self.way_in)
-        return self._signer.sign("owner").decode()
+        cookie = secrets.token_urlsafe(32)
+        self._sign_ins[cookie] = time.time() + SIGNED_IN_SECONDS
+        for oldest in list(self._sign_ins)[:-_MAX_SIGN_INS]:
+            self._sign_ins.pop(oldest, None)
+        return cookie
+
+    def sign_out(self, connection: HTTPConnection) -> None:
+        """Makes this browser's cookies worthless, so that a copy of one cannot be used afterwards."""
+        self._sign_ins.pop(connection.cookies.get(COOKIE, ""), None)
+        if (self.hub_name(connection) or "").lower() in self._owners:
+            self._hub_sign_outs.add(_fingerprint(connection.scope["session"]["oauth_info"]))
+
+    def through_colab(self, connection: HTTPConnection) -> bool:
+        """Whether the request came through Colab's proxy, to a dashboard that runs on Colab."""
+        return self.on_colab and hosting.is_colab_host(connection.headers.get("host", "").lower())
 
     def hub_name(self, connection: HTTPConnection) -> str | None:
         """The user name of whoever has signed in with Hugging Face, if anyone has."""
         info = connection.scope.get("session", {}).get("oauth_info") if self.hub_sign_in else None
         if not info or (info.get("expires_at") or float("inf")) < time.time():
             return None
+        if _fingerprint(info) in self._hub_sign_outs:
+            return None
         return info.get("userinfo", {}).get("preferred_username")
 
     def _is_owner(self, connection: HTTPConnection) -> bool:
         if self.local:
             # A tunnel or a proxy on this machine brings the whole world to loopback.
-            return not any(header in connection.headers for header in _PROXY_HEADERS)
+            return self.through_colab(connection) or not any(name in connection.headers for name in _PROXY_HEADERS)
         if (self.hub_name(connection) or "").lower() in self._owners:
             return True
         if (password := connection.headers.get(PASSWORD_HEADER)) is not None:
             return self._accepts(connection, password)
-        try:
-            return bool(self._signer.unsign(connection.cookies.get(COOKIE, ""), max_age=SIGNED_IN_SECONDS))
-        except BadData:
-            return False
+        return self._sign_ins.get(connection.cookies.get(COOKIE, ""), 0) > time.time()
 
     def _accepts(self, connection: HTTPConnection, password: str) -> bool:
         address = self._address(connection)

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gymdeck.dashboard.web import hosting
 from gymdeck.dashboard.web.access import Access, is_loopback
 
 MAX_VISITOR_BODY = 256 * 1024
@@ -24,9 +25,13 @@ _OWNER_ONLY = re.compile(r"/gradio_api/(upload|file[=/]|stream/|component_server
 class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
-        framers = " https://huggingface.co" if access.on_space else ""
+        framers = ["'self'"]
+        if access.on_space:
+            framers.append("https://huggingface.co")
+        if access.on_colab:
+            framers += hosting.COLAB_FRAMERS
         # Text is escaped wherever it is shown. This is the second line: no remote image, and no framing by strangers.
-        self._policy = f"img-src 'self' data: blob:; object-src 'none'; frame-ancestors 'self'{framers}"
+        self._policy = f"img-src 'self' data: blob:; object-src 'none'; frame-ancestors {' '.join(framers)}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,6 +49,8 @@ class Guard:
         if refusal:
             await PlainTextResponse(refusal, 403)(scope, receive, send)
             return
+        if scope["path"] == "/logout":  # Gradio's route only asks the browser to forget its cookie.
+            self._access.sign_out(request)
 
         async def with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -55,7 +62,8 @@ class Guard:
     def _foreign_site(self, request: Request) -> str | None:
         headers = request.headers
         host = headers.get("host", "").lower()
-        if self._access.local and not is_loopback(re.sub(r":\d+$", "", host)):
+        colab = self._access.through_colab(request)
+        if self._access.local and not colab and not is_loopback(re.sub(r":\d+$", "", host)):
             return (
                 "This dashboard has no login, so it answers only at localhost. "
                 "To reach it by another name or through a tunnel, set GYMDECK_PASSWORD and start it again."
@@ -64,8 +72,10 @@ class Guard:
         if site == "same-origin" or (request.method == "GET" and headers.get("sec-fetch-mode") == "navigate"):
             return None
         ours = {host, *self._access.space_hosts}
-        if not self._access.local:
+        if colab or not self._access.local:
             ours.add(headers.get("x-forwarded-host", host).lower())
+        if colab and origin and hosting.is_same_colab_machine(host, page := _host_of(origin) or ""):
+            ours.add(page)
         if site in ("cross-site", "same-site") or (origin is not None and _host_of(origin) not in ours):
             return "Another site's page cannot use this dashboard."
         return None
