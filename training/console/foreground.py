@@ -83,7 +83,12 @@ def _watch(run: Run, stream: TextIO, each_tick: Callable[[], str | None] = lambd
 
 def _conclude(run: Run, out: TextIO, err: TextIO) -> int:
     status, report = run.status, run.path / "metrics" / "results.md"
-    if status.state == "finished":
+    if not (run.path / files.CONFIG).exists():
+        last_word, code = (
+            f"Error: {run.path} was moved or deleted while the run was going. Resume it where it is now.",
+            1,
+        )
+    elif status.state == "finished":
         if report.exists():
             print(safe(report.read_text(encoding="utf-8", errors="replace")), file=out, flush=True)
         last_word, code = f"Finished in {_clock(status.elapsed_seconds)}. The run is in {run.path}", 0

@@ -21,6 +21,7 @@ OUT_OF_MEMORY = (
     "on; or start again with load_in_4bit or a smaller model."
 )
 OUT_OF_DISK = f"The disk is full. Free some space, for example by deleting old runs. {_RESUME}"
+FOLDER_MOVED = "The run's folder was moved or renamed while it was going, so its worker stopped."
 RANK_FAILED = "Rank {rank} failed: {error}"
 
 _MEMORY_WORDS = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc|ALLOC_FAILED", re.I)
@@ -71,6 +72,8 @@ def explain_error(error: BaseException, folder: Path) -> str:
 def explain_death(status: Status, folder: Path, exit_code: int | None = None) -> str:
     """The message for a worker that ended without recording why. Only its parent knows `exit_code`."""
     worker, log = status.worker, _end_of_log(folder)
+    if FOLDER_MOVED in log:
+        return f"{FOLDER_MOVED} {_RESUME}"
     if worker is None or worker.host != socket.gethostname():
         return f"The worker is gone: its machine was restarted, or the folder was moved. {_RESUME}"
     if error := other_rank_error(folder):

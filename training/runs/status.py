@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import time
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -18,6 +20,32 @@ SILENT_SECONDS = 60.0
 """After this long with no heartbeat, a worker that cannot be looked up is taken for dead."""
 
 
+COPIED = (
+    "This folder is a copy of a run that was going at the time, and no worker is writing to it. "
+    "Resume it to continue from its last checkpoint."
+)
+
+
+class Folder(BaseModel):
+    """Identifies a run's folder, so that a copy is not taken for the original."""
+
+    model_config = ConfigDict(frozen=True)
+
+    path: str
+    device: int
+    inode: int
+
+    @classmethod
+    def of(cls, path: Path) -> Folder:
+        stat = path.stat()
+        return cls(path=os.path.realpath(path), device=stat.st_dev, inode=stat.st_ino)
+
+    def is_at(self, path: Path) -> bool:
+        """A renamed folder keeps its inode. Some network drives change inodes, and there the path decides."""
+        found = Folder.of(path)
+        return found.path == self.path or (found.device, found.inode) == (self.device, self.inode)
+
+
 class Worker(BaseModel):
     """What is needed to find a worker, to end it, and to tell why it died."""
 
@@ -25,6 +53,8 @@ class Worker(BaseModel):
 
     host: str
     process: Identity
+    folder: Folder | None = None
+    """The folder that it writes to. The first release did not record this."""
     family: tuple[Identity, ...] = ()
     """Its launcher and its descendants, as of the last heartbeat."""
     rendezvous: str | None = None
@@ -77,6 +107,14 @@ class Status(BaseModel):
             return True
         elsewhere = self.worker is None or self.worker.host != socket.gethostname()
         return elsewhere and self.silence < SILENT_SECONDS
+
+    def as_read_from(self, folder: Path) -> Status:
+        """This status, without its worker if `folder` is only a copy of the one that the worker writes to."""
+        worker = self.worker
+        if not worker or not worker.folder or worker.host != socket.gethostname() or worker.folder.is_at(folder):
+            return self
+        orphaned = self.but(worker=None, pid=None)
+        return orphaned.but(state="failed", error=COPIED) if self.live else orphaned
 
     def but(self, **changes: object) -> Status:
         return self.model_copy(update=changes)

@@ -19,7 +19,7 @@ from envs.errors import BadInput, GymdeckError
 from training import hub_client
 from training.runs import checkpoints, files
 from training.runs.reader import Run, list_runs
-from training.runs.status import Status
+from training.runs.status import COPIED, Status
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 SPACE_DISK = Path("/data")
 _HUB = "hf://"
 _CHOICE = ".storage.json"
+_USED = ".storage-used.json"
 _SNAPSHOT = ".snapshot"
 _COPYING = ".copying"
 
@@ -63,16 +64,46 @@ def _files_of(folder: Path) -> list[Path]:
 
 
 class FolderStorage(Storage):
-    def __init__(self, folder: Path) -> None:
+    """A folder, usually on a mounted drive. The runs folder `root` remembers that it has been used.
+
+    An unmounted drive leaves an empty folder or none. Making it again would put the copies on the local disk.
+    """
+
+    def __init__(self, folder: Path, root: Path) -> None:
         self.location = str(folder)
         self.folder = folder / "gymdeck-runs"
+        self._record = root / _USED
+
+    def _was_used(self) -> bool:
+        return files.read_json(self._record) == self.location
+
+    def _require_mounted(self) -> None:
+        if self._was_used() and not self.folder.is_dir():
+            raise GymdeckError(
+                f"{self.folder} held runs before and is now missing, so its drive seems to be unmounted. "
+                "Mount it again, or create that folder to start afresh."
+            )
+
+    def _remember(self) -> None:
+        if self.folder.is_dir() and not self._was_used():
+            files.write_json(self._record, self.location)
+
+    def is_new(self) -> bool:
+        """Whether the first copy will have to create the location itself."""
+        return not self._was_used() and not self.folder.parent.exists()
 
     def names(self) -> list[str]:
+        self._require_mounted()
+        self._remember()
         return [path.parent.name for path in self.folder.glob(f"*/{files.STATUS}")]
 
     def save(self, folder: Path, name: str) -> None:
+        self._require_mounted()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._remember()
         stored, wanted = self.folder / name, _files_of(folder)
         for relative in wanted:
+            self._require_mounted()
             source, target = (folder / relative).stat(), files.version_of(stored / relative)
             if target is None or target[1:] != (source.st_size, source.st_mtime_ns):
                 with (folder / relative).open("rb") as old, files.replacing(stored / relative) as new:
@@ -90,6 +121,7 @@ class FolderStorage(Storage):
         shutil.copytree(self.folder / name, into / name, ignore=shutil.ignore_patterns(".*"))
 
     def remove(self, name: str) -> None:
+        self._require_mounted()
         if (self.folder / name).exists():
             shutil.rmtree(self.folder / name)
 
@@ -119,7 +151,8 @@ class HubStorage(Storage):
 
     def prepare(self) -> None:
         with self._api() as api:
-            api.create_repo(self.repo, repo_type="dataset", private=True, exist_ok=True)
+            if not api.repo_exists(self.repo, repo_type="dataset"):  # The Hub limits how often create_repo is called.
+                api.create_repo(self.repo, repo_type="dataset", private=True, exist_ok=True)
             if not api.repo_info(self.repo, repo_type="dataset").private:
                 raise BadInput(f"{self.repo} is public, and runs hold logs and server addresses. Make it private.")
             held = set(self._files(api)) - {".gitattributes", "README.md"}
@@ -146,6 +179,7 @@ class HubStorage(Storage):
             if adds or stale:
                 changes: list[CommitOperationAdd | CommitOperationDelete] = [*adds, *map(CommitOperationDelete, stale)]
                 api.create_commit(self.repo, changes, commit_message=f"Update {name}", repo_type="dataset")
+            if stale:
                 api.super_squash_history(self.repo, repo_type="dataset")
 
     def save(self, folder: Path, name: str) -> None:
@@ -170,7 +204,7 @@ def find_storage(root: Path) -> Storage | None:
         location = chosen
     if location.startswith(_HUB):
         return HubStorage(location.removeprefix(_HUB).removeprefix("datasets/").strip("/"))
-    return FolderStorage(Path(location).expanduser().absolute()) if location else None
+    return FolderStorage(Path(location).expanduser().absolute(), root) if location else None
 
 
 def choose(root: Path, storage: Storage) -> None:
@@ -223,7 +257,7 @@ def restore(root: Path, storage: Storage) -> list[Run]:
         staging.mkdir(parents=True)
         storage.fetch(name, staging)
         status = Run(staging / name).stored_status
-        if status.live:
+        if status.live or status.error == COPIED:
             error = "The machine restarted during this run, which was restored from storage. Resume it to continue."
             gone = status.but(state="failed", error=error, worker=None, pid=None)
             files.write_json(staging / name / files.STATUS, gone.model_dump())
@@ -246,6 +280,7 @@ class Mirror:
         self._waiting: Path | None = None
         self._thread: threading.Thread | None = None
         self._count = 0
+        self._storage: Storage | None = None
         (writer.path / _COPYING).unlink(missing_ok=True)
         for left_over in writer.path.glob(f"{_SNAPSHOT}*"):
             shutil.rmtree(left_over, ignore_errors=True)
@@ -258,10 +293,21 @@ class Mirror:
             with suppress(OSError):
                 self._writer.notice("storage", f"The run could not be copied to lasting storage: {error}")
 
+    def _find(self) -> Storage | None:
+        """A Space's /data stops being found when it is unmounted. It is kept, so that the failed copy is reported."""
+        self._storage = find_storage(self._writer.path.parent) or self._storage
+        if isinstance(self._storage, FolderStorage) and self._storage.is_new():
+            self._writer.notice(
+                "storage_created",
+                f"The storage folder {self._storage.location} did not exist, so it is created as an ordinary folder. "
+                "If a drive should be mounted there, it is not, and the copies will not outlast this disk.",
+            )
+        return self._storage
+
     def soon(self) -> None:
         """Of the snapshots taken while a copy is under way, only the last is copied."""
         with self._reporting(), self._lock:
-            if storage := find_storage(self._writer.path.parent):
+            if storage := self._find():
                 self._count += 1
                 outdated, self._waiting = self._waiting, _snapshot(self._writer.run, f"{_SNAPSHOT}{self._count}")
                 if outdated:
@@ -285,7 +331,7 @@ class Mirror:
     def finish(self, status: Status) -> bool:
         """Makes the last copy, with the status that the run is about to have. Returns whether the run is stored."""
         with self._reporting():
-            if storage := find_storage(self._writer.path.parent):
+            if storage := self._find():
                 try:
                     (self._writer.path / _COPYING).touch()
                     if thread := self._thread:

@@ -22,7 +22,7 @@ from training.machine import devices, hardware
 from training.runs import checkpoints, files, processes, storage
 from training.runs.failures import OUT_OF_DISK, explain_death, explain_error
 from training.runs.reader import Run, Runs
-from training.runs.status import Status, Worker
+from training.runs.status import Folder, Status, Worker
 from training.runs.writer import create, new_id, require_empty, store_config
 from training.workers import launch, servers
 
@@ -196,7 +196,12 @@ def _launch(run: Run, credential: str | None, in_this_process: bool) -> None:
         _store(run, status.but(state="failed", error=f"The worker could not be started: {error}"))
         raise
     pid = child.pid if child else os.getpid()
-    worker = Worker(host=socket.gethostname(), process=processes.identify(pid), oom_kills=hardware.oom_kills())
+    worker = Worker(
+        host=socket.gethostname(),
+        process=processes.identify(pid),
+        folder=Folder.of(run.path),
+        oom_kills=hardware.oom_kills(),
+    )
     _store(run, status.but(pid=pid, worker=worker))
     servers.register(run)
     if child:

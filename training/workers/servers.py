@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from envs import registry
+from envs.core import key_of
 from envs.errors import BadInput
 from training.runs.reader import Run, Runs
 
@@ -47,7 +48,7 @@ def register(run: Run) -> None:
     if _address(run.config.env):
         with suppress(OSError, RuntimeError):
             _register().mkdir(parents=True, exist_ok=True)
-            (_register() / f"{run.id}-{run.stored_status.attempt}").write_bytes(os.fsencode(run.path))
+            (_register() / f"{run.id}-{key_of(run.path):x}").write_bytes(os.fsencode(run.path))
 
 
 def _registered() -> list[Run]:

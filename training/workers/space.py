@@ -26,10 +26,13 @@ def storage_warning(root: Path) -> str | None:
     if not space_id():
         return None
     try:
-        if storage.find_storage(root):
-            return None
+        found = storage.find_storage(root)
     except BadInput as error:
         return f"GYMDECK_STORAGE is not usable, so a restart would lose every run. {error}"
+    if isinstance(found, storage.FolderStorage) and not os.path.isdir(found.location):
+        return f"GYMDECK_STORAGE names {found.location}, where nothing is mounted, so a restart would lose every run."
+    if found:
+        return None
     return (
         "This Space has no lasting storage, so a restart would lose every run. Mount a bucket at /data, set "
         f"GYMDECK_STORAGE, or keep runs in the private Hub repository {default_repo()}."

@@ -19,9 +19,9 @@ from typing import NoReturn
 
 from envs.errors import BadInput, GymdeckError
 from training.machine import devices, hardware
-from training.runs import failures, files, processes
+from training.runs import failures, files, log, processes
 from training.runs.progress import remaining_seconds
-from training.runs.status import HEARTBEAT_SECONDS, State, Worker
+from training.runs.status import HEARTBEAT_SECONDS, Folder, State, Worker
 from training.runs.storage import Mirror
 from training.runs.writer import RunWriter, Stopped
 from training.workers import control, launch, space
@@ -29,6 +29,7 @@ from training.workers import control, launch, space
 Job = Callable[[RunWriter, str | None], None]
 
 _RESERVE_BYTES = 65_536
+_SECRET_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY", "GYMDECK_TEACHER_KEY")
 _RANK_LOST = "Another of the run's processes died. See train.log, and resume the run from its last checkpoint."
 
 
@@ -58,6 +59,7 @@ class _Supervisor:
         self._launcher: list[processes.Identity] = []
         self._ending = threading.Lock()
         self._rank_lost = False
+        self._folder = Folder.of(path)
         self._reserve = path / ".reserve"
         with control.locked(path / files.LOCK):  # Whoever started this process holds it until the status names us.
             self.writer = RunWriter(path)
@@ -83,6 +85,7 @@ class _Supervisor:
         worker = Worker(
             host=socket.gethostname(),
             process=self._me,
+            folder=self._folder,
             family=tuple(member for member in self._known if member.pid != self._me.pid),
             rendezvous=rendezvous(),
             free_memory=round(available / total, 3),
@@ -96,8 +99,23 @@ class _Supervisor:
             with suppress(OSError):
                 self._beat()
 
+    def _folder_is_gone(self) -> bool:
+        """Whether the folder was moved or deleted. A library that saves a file may have made a new one in its place."""
+        path = self.writer.path
+        try:
+            return not (path / files.CONFIG).exists() and Folder.of(path) != self._folder
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+
+    def _watch_folder(self) -> None:
+        while not self._folder_is_gone():
+            if self.writer.writes:
+                log.trim(self.writer.path)
+            time.sleep(0.1)
+        self._end("failed")
+
     def _enforce_stop(self) -> None:
-        while not self.writer.stop_requested and self.writer.path.is_dir():
+        while not self.writer.stop_requested:
             time.sleep(0.1)
         asked = time.monotonic()
         with suppress(OSError):
@@ -115,7 +133,8 @@ class _Supervisor:
     def run(self, job: Job) -> NoReturn:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
-        threading.Thread(target=self._enforce_stop, daemon=True).start()
+        for watch in (self._enforce_stop, self._watch_folder):
+            threading.Thread(target=watch, daemon=True).start()
         if self.writer.writes:
             threading.Thread(target=self._keep_beating, daemon=True).start()
         try:
@@ -150,7 +169,7 @@ class _Supervisor:
         self._end("failed", failures.explain_error(error, self.writer.path), isinstance(error, BadInput))
 
     def _hidden(self, text: str) -> str:
-        for secret in (self._credential, os.environ.get("HF_TOKEN"), os.environ.get("WANDB_API_KEY")):
+        for secret in (self._credential, *map(os.environ.get, _SECRET_VARIABLES)):
             # A credential may be a whole header, of which a library would quote only the value.
             if secret and len(value := re.split(r"[\s:]", secret.strip())[-1]) >= 6:
                 text = text.replace(value, "[hidden]")
@@ -166,7 +185,12 @@ class _Supervisor:
             error = error and self._hidden(error)
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
-            if self._mirror:
+            if self._folder_is_gone():
+                # Any file written now would recreate the old folder. The open log has moved with the run.
+                self._say(failures.FOLDER_MOVED)
+                processes.kill(self._known)
+                state = "failed"
+            elif self._mirror:
                 self._record(self._mirror, state, error, bad_input)
             elif error and not self._rank_lost:
                 self._say(failures.RANK_FAILED.format(rank=os.environ["RANK"], error=error))
@@ -183,6 +207,7 @@ class _Supervisor:
         # The launcher and the other ranks leave by themselves; whoever started them ends any that do not.
         if not self._launcher:
             processes.kill(self._known)
+        log.trim(writer.path)
         final = writer.status.but(state=state, error=error, bad_input=bad_input, heartbeat=time.time())
         is_safe = mirror.finish(final)
         pausing = state == "finished" and writer.config.pause_space

@@ -18,7 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}
         self.public = set()
         self.paused = []
-        self.squashes = 0
+        self.squashes = self.creations = 0
         self.refuses_writes = False
         self.runtime = {"stage": "RUNNING", "hardware": {"current": "t4-small", "requested": "t4-small"}}
 
@@ -34,6 +34,7 @@ class Hub(ThreadingHTTPServer):
         if method == "POST" and self.refuses_writes:
             return 403, {"error": "Forbidden"}
         if path == "/api/repos/create":
+            self.creations += 1
             asked = json.loads(body)
             repo = f"{asked['organization']}/{asked['name']}"
             if repo not in self.repos:

@@ -46,6 +46,9 @@ def misbehave(how, writer, credential):
         leave_children(writer)
     if "hang" in how:
         time.sleep(120)
+    if how == "noisy":
+        for number in range(3000):
+            print(f"line {number} " + "x" * 10_000)
     if how == "bad-input":
         raise BadInput("No such model. Check its name.")
     if how == "memory":

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from envs.errors import BadInput
 from envs.user.classes import source_hash
 from tests.training.workers.helpers import LONG, config, ended, runs_on, until, writer_at
 from training.machine import hardware
-from training.runs import Run, files, list_runs, processes
+from training.runs import Run, files, list_runs, log, processes
 from training.runs.status import Worker
 from training.workers import control, launch
 from training.workers.control import delete, resume, start, stop
@@ -197,6 +198,36 @@ def test_a_reused_pid_is_never_signalled(root):
         delete(writer.run)
         assert bystander.poll() is None
         bystander.kill()
+
+
+def test_a_copy_of_a_live_run_never_touches_the_original_and_a_renamed_one_says_why_it_stopped(root):
+    run = going()
+    worker = psutil.Process(run.status.pid)
+    until(lambda: run.checkpoints)
+    worker.suspend()  # So that no file goes away while it is copied.
+    until(lambda: worker.status() == psutil.STATUS_STOPPED)
+    copy = Run(shutil.copytree(run.path, root / "copy"))
+    worker.resume()
+    assert copy.status.state == "failed" and "is a copy" in copy.status.error
+    stop(copy, force=True)
+    delete(copy)
+    reached = run.status.step
+    until(lambda: run.status.step > reached + 1)
+
+    renamed = Run(run.path.rename(root / "renamed"))
+    assert "moved or renamed" in ended(renamed).error and "memory" not in renamed.status.error
+    assert not (run.path / "config.json").exists()
+    reached = renamed.status.step
+    resume(renamed)
+    until(lambda: renamed.status.step > reached + 1)
+
+
+def test_the_log_keeps_its_start_and_its_end_and_says_what_was_cut():
+    run = start(config("noisy", steps=1))
+    assert ended(run).state == "finished"
+    text = (run.path / "train.log").read_text()
+    assert len(text) <= log.MAX_BYTES and "\0" not in text
+    assert text.startswith("=== attempt 1") and "its middle was cut" in text and text.endswith("finished\n")
 
 
 def test_a_worker_on_another_machine_is_known_by_its_heartbeat(root):

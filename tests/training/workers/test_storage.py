@@ -86,6 +86,36 @@ def test_broken_storage_is_a_notice_and_not_the_end_of_the_run(tmp_path, monkeyp
     assert ended(run).state == "finished" and "could not be copied" in run.notices["storage"]
 
 
+@pytest.mark.parametrize("mount_point_stays", [True, False])
+def test_storage_that_is_unmounted_is_reported_and_never_made_again(root, bucket, tmp_path, mount_point_stays):
+    writer = writer_at(root / "run")
+    assert storage.Mirror(writer).finish(writer.status)
+    assert "did not exist" in writer.run.notices["storage_created"]
+    bucket.parent.rename(tmp_path / "unplugged")
+    if mount_point_stays:
+        bucket.parent.mkdir()
+    assert not storage.Mirror(writer).finish(writer.status)
+    assert "unmounted" in writer.run.notices["storage"] and "unmounted" in boot(root)[0]
+    assert not bucket.exists() and bucket.parent.exists() == mount_point_stays
+    (tmp_path / "unplugged").replace(bucket.parent)
+    assert storage.Mirror(writer).finish(writer.status) and "storage" not in writer.run.notices
+
+
+def test_a_spaces_bucket_that_goes_during_a_run_is_reported(root, tmp_path, monkeypatch):
+    disk = tmp_path / "data"
+    disk.mkdir()
+    monkeypatch.setattr(storage, "SPACE_DISK", disk)
+    monkeypatch.setenv("SPACE_ID", "me/deck")
+    monkeypatch.setattr(os.path, "ismount", os.path.isdir)
+    writer = writer_at(root / "run")
+    mirror = storage.Mirror(writer)
+    assert mirror.finish(writer.status) and not writer.run.notices
+    shutil.rmtree(disk)
+    assert not mirror.finish(writer.status) and "unmounted" in writer.run.notices["storage"]
+    monkeypatch.setenv("GYMDECK_STORAGE", str(disk))
+    assert "nothing is mounted" in space.storage_warning(root)
+
+
 def test_autostart_starts_then_resumes_and_never_repeats(root, bucket, tmp_path, monkeypatch):
     (tmp_path / "run.toml").write_text("steps = 30\nsave-every = 2\n")
     monkeypatch.setenv("GYMDECK_AUTOSTART", str(tmp_path / "run.toml"))
@@ -120,6 +150,7 @@ def test_a_space_keeps_runs_in_a_private_repo_finds_it_after_a_wipe_and_pauses(r
     until(lambda: hub.paused == ["me/deck"])
     kept = {path.split("/")[2] for path in hub.repos["me/deck-runs"] if "checkpoints" in path}
     assert kept == {"checkpoint-6", "checkpoint-8"} and hub.squashes
+    assert hub.creations == 1
 
     wipe(root, run)
     assert boot(root) == ["Restored 2 run(s) from hf://me/deck-runs."]
