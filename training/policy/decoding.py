@@ -101,7 +101,9 @@ def draw(cursors: Sequence[Cursor], logits: torch.Tensor, rows: Sequence[int]) -
     """
     decoding = cursors[0].decoding
     distinct: dict[tuple[int, bytes | None], int] = {}
-    shared = [distinct.setdefault((row, at.allowed), len(distinct)) for at, row in zip(cursors, rows, strict=True)]
+    shared = [
+        distinct.setdefault((row, cursor.allowed), len(distinct)) for cursor, row in zip(cursors, rows, strict=True)
+    ]
     logprobs = log_probabilities(
         logits[[row for row, _ in distinct]], [allowed for _, allowed in distinct], decoding.temperature
     )
@@ -115,7 +117,9 @@ def draw(cursors: Sequence[Cursor], logits: torch.Tensor, rows: Sequence[int]) -
     else:
         # A row of draws for each distribution: the same numbers for all, of which each cursor reads its own.
         cumulative = probabilities.cumsum(-1)
-        uniform = torch.tensor([key_of(at.key, len(at.ids)) / 2**63 for at in cursors], device=logits.device)
+        uniform = torch.tensor(
+            [key_of(cursor.key, len(cursor.ids)) / 2**63 for cursor in cursors], device=logits.device
+        )
         found = torch.searchsorted(cumulative, cumulative[:, -1:] * uniform, right=True)
         tokens = found[index, torch.arange(len(cursors), device=logits.device)].clamp(max=logits.shape[1] - 1)
         impossible = logprobs[index, tokens].isinf()  # Rounding at the very end of the distribution.

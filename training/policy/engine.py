@@ -15,10 +15,12 @@ from envs.tokens import Choice, Tokens
 from training.policy.decoding import Cursor
 from training.policy.loading import Policy
 from training.policy.plain.sampler import PlainSampler
-from training.policy.scorers import PlainScorer, Scorer, Scores, TreeScorer
+from training.policy.plain.scorer import PlainScorer
+from training.policy.samplers import Sampler
+from training.policy.scorers import Scorer, Scores
 from training.policy.tree.decoder import Decoder, Unsupported
-from training.policy.tree.drafts import Drafter
 from training.policy.tree.sampler import TreeSampler
+from training.policy.tree.scorer import TreeScorer
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -41,7 +43,7 @@ class Engine:
         self.name = "plain"
         self.fallback: str | None = None
         """Why the tree was asked for and not used."""
-        self.sampler: TreeSampler | PlainSampler = PlainSampler(policy.model)
+        self.sampler: Sampler = PlainSampler(policy.model)
         self.scorer: Scorer = PlainScorer(policy.model)
         self._decoder: Decoder | None = None
         if name == "tree":
@@ -64,14 +66,11 @@ class Engine:
 
     def state(self) -> dict[str, Any]:
         """What an exact resume needs beside the weights."""
-        drafter = self.sampler.drafter if isinstance(self.sampler, TreeSampler) else None
-        return {"drafts": drafter.state() if drafter else None}
+        return self.sampler.state()
 
     def restore(self, state: dict[str, Any] | None) -> None:
         """With None, as if nothing had been sampled yet."""
-        self.sampler.forget()
-        if isinstance(self.sampler, TreeSampler) and self.sampler.drafter:
-            self.sampler.drafter = Drafter.restored(state["drafts"]) if state and state["drafts"] else Drafter()
+        self.sampler.restore(state)
 
     def sample(self, cursors: Sequence[Cursor]) -> None:
         """Write every cursor's reply to its end."""
@@ -118,7 +117,7 @@ class Engine:
 
     def _check(self, decoder: Decoder) -> None:
         """Score a small forked tree both ways. Anything our forward pass does not know about shows as a difference."""
-        ids = tuple(key_of("self-check", at) % self.policy.vocab_size for at in range(24))
+        ids = tuple(key_of("self-check", position) % self.policy.vocab_size for position in range(24))
         choices = tuple(map(Choice, range(1, 16)))
         rows = [Tokens(ids[:16], choices), Tokens(ids[:8] + ids[16:], choices)]
         expected = torch.cat([scores.logprobs for scores in self.score(rows)])

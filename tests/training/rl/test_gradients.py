@@ -1,6 +1,9 @@
 """Both engines give the update that stock GRPOTrainer gives on the same episodes."""
 
+import ast
 import inspect
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from tests import tiny
 from tests.training.parts import Chatter, gradient, play, relative_error, shake, tokens_of, trainable
 from training.config import RunConfig
 from training.policy.engine import Engine
+from training.rl import trl_bridge
 from training.rl.trainer import grpo_arguments
 from training.rl.trl_bridge import EngineTrainer, Rollout, trl_rows
 
@@ -144,7 +148,7 @@ def test_with_a_grammar_the_gradient_is_that_of_a_naive_masked_softmax(tiny_mode
     engine = Engine(policy, name, budget=100)
     rows = [tokens_of(episode) for episode in play(engine, env, max_new_tokens=48, temperature=0.8)]
     weights = [
-        torch.randn(len(row.choices), generator=torch.Generator().manual_seed(at)) for at, row in enumerate(rows)
+        torch.randn(len(row.choices), generator=torch.Generator().manual_seed(seed)) for seed, row in enumerate(rows)
     ]
     engine.backward(rows, weights, 0.8)
     found = gradient(policy)
@@ -198,15 +202,61 @@ def test_an_unscored_episode_is_left_out_of_its_groups_baseline(tiny_model, tmp_
     assert torch.cosine_similarity(*gradients, dim=0) > 0.9999
 
 
+def moved_names(source, parent):
+    """What the subclass of GRPOTrainer in `source` overrides, reads, calls or sets, and `parent` no longer offers."""
+    classes = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
+    (bridge,) = [node for node in classes if "GRPOTrainer" in map(ast.unparse, node.bases)]
+    theirs = "\n".join(Path(inspect.getfile(kind)).read_text() for kind in parent.__mro__[:-1])
+    nodes = list(ast.walk(bridge))
+    uses = [
+        node for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "super()")
+    ]
+    on_self = [node for node in uses if ast.unparse(node.value) == "self"]
+    read = {node.attr for node in on_self if isinstance(node.ctx, ast.Load)}
+    written = {node.attr for node in on_self if isinstance(node.ctx, ast.Store)}
+    methods = {node.name: node for node in bridge.body if isinstance(node, ast.FunctionDef)}
+    # A method or attribute is our own if we also use it. Any other is there for TRL to use.
+    own = (written | methods.keys()) & read
+    for name, method in methods.items():
+        takes_anything = method.args.vararg or method.args.kwarg
+        if not name.startswith("_") and not takes_anything and not hasattr(parent, name):
+            own.add(name)  # A plain public method, for our own callers.
+    borrowed = ({node.attr for node in uses} | methods.keys()) - own
+    borrowed |= {node.attr for node in uses if node not in on_self}
+    moved = {name for name in borrowed if not hasattr(parent, name) and not re.search(rf"self\.{name}\b", theirs)}
+
+    for name in methods.keys() - {"__init__"}:
+        expected = [argument.arg for argument in methods[name].args.args]
+        if hasattr(parent, name) and parameters_of(parent, name)[: len(expected)] != expected:
+            moved.add(name)
+    for call in (node for node in nodes if isinstance(node, ast.Call) and node.func in uses):
+        if (name := call.func.attr) not in methods and inspect.isfunction(method := getattr(parent, name, None)):
+            try:
+                inspect.signature(method).bind(None, *call.args, **{word.arg: None for word in call.keywords})
+            except TypeError:
+                moved.add(name)
+    return moved
+
+
+def parameters_of(kind, name):
+    return list(inspect.signature(getattr(kind, name)).parameters)
+
+
+def test_the_names_of_trl_that_we_rely_on_have_not_moved():
+    moved = moved_names(inspect.getsource(trl_bridge), GRPOTrainer)
+    assert not moved, f"TRL has changed {sorted(moved)} in GRPOTrainer. Bring training/rl/trl_bridge.py in line."
+
+
 @pytest.mark.parametrize(
-    ("name", "parameters"),
+    ("name", "member"),
     [
-        ("_generate_and_score_completions", ["inputs"]),
-        ("_get_per_token_logps_and_entropies", ["model", "input_ids", "attention_mask", "logits_to_keep"]),
-        ("_save_checkpoint", ["model", "trial"]),
+        ("_gone", "def _gone(self): pass"),
+        ("_gone", "def __init__(self): self._gone()"),
+        ("gone", "def __init__(self): self.gone = False"),
+        ("gone", "def gone(self): super().gone()"),
+        ("_save_checkpoint", "def __init__(self): self._save_checkpoint()"),
+        ("_generate_and_score_completions", "def _generate_and_score_completions(self, renamed): pass"),
     ],
 )
-def test_the_private_names_of_trl_that_we_rely_on_have_not_moved(name, parameters):
-    advice = f"TRL has changed GRPOTrainer.{name}. Bring training/rl/trl_bridge.py in line with it."
-    assert hasattr(GRPOTrainer, name), advice
-    assert list(inspect.signature(getattr(GRPOTrainer, name)).parameters)[1 : len(parameters) + 1] == parameters, advice
+def test_the_guard_notices_each_way_that_a_name_can_move(name, member):
+    assert moved_names(f"class Bridge(GRPOTrainer):\n    {member}", GRPOTrainer) == {name}

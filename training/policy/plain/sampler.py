@@ -9,16 +9,14 @@ import torch
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from training.policy.decoding import Cursor, draw
+from training.policy.samplers import Sampler
 
 _CACHED_PER_BUDGET = 8
 
 
-class PlainSampler:
+class PlainSampler(Sampler):
     def __init__(self, model: Any) -> None:
         self._model = model
-
-    def forget(self) -> None:
-        """Nothing is kept between calls."""
 
     def sample(self, cursors: Sequence[Cursor], budget: int) -> None:
         live = [cursor for cursor in cursors if not cursor.done]

@@ -34,7 +34,9 @@ class Drafter:
         text = _text(ids)
         chance = 1.0
         for _ in range(min(room, _LONGEST_DRAFT) + 1):
-            step_chance, token = max(((self._chance(kind), at) for kind, at in self._guesses(text)), default=(0, ""))
+            step_chance, token = max(
+                ((self._chance(kind), guess) for kind, guess in self._guesses(text)), default=(0, "")
+            )
             chance *= step_chance
             if token == _END:
                 text = text[:-1]  # Nothing is drawn after a reply's last token, so it needs no node.

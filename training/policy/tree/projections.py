@@ -72,10 +72,10 @@ class MergedProjection(Projection):
             else:
                 self._weight[rows] = module.weight
         if any(module.bias is not None for module in self._modules):
-            biases = [torch.zeros(at.out_features) if at.bias is None else at.bias for at in self._modules]
+            biases = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in self._modules]
             self._bias = torch.cat(biases)
         self._trains_base = any(
-            weight is not None and weight.requires_grad for at in self._modules for weight in (at.weight, at.bias)
+            weight is not None and weight.requires_grad for part in self._modules for weight in (part.weight, part.bias)
         )
 
     def __call__(self, x: Tensor, prelude: Prelude = _nothing) -> Tensor:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from training.policy.decoding import Cursor, draw
+from training.policy.samplers import Sampler
 from training.policy.tree.decoder import Cache, Decoder
 from training.policy.tree.drafts import Drafter
 from training.policy.tree.token_tree import Run, TokenTree, chunks
@@ -17,7 +19,7 @@ _CALL_COST = 40
 """A forward call's fixed cost, in tokens."""
 
 
-class TreeSampler:
+class TreeSampler(Sampler):
     def __init__(self, decoder: Decoder, drafts: bool) -> None:
         self._decoder = decoder
         self.drafter = Drafter() if drafts else None
@@ -29,6 +31,14 @@ class TreeSampler:
     def forget(self) -> None:
         """Drop the cache, and give its memory back."""
         self._tree, self._cache = TokenTree(), None
+
+    def state(self) -> dict[str, Any]:
+        return {"drafts": self.drafter.state() if self.drafter else None}
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        self.forget()
+        if self.drafter:
+            self.drafter = Drafter.restored(state["drafts"]) if state and state["drafts"] else Drafter()
 
     @torch.no_grad()
     def sample(self, cursors: Sequence[Cursor], budget: int) -> None:
@@ -62,7 +72,9 @@ class TreeSampler:
     ) -> dict[Cursor, Run]:
         """Put as many replies in the tree as the cache holds, each with its draft. The rest wait their turn."""
         tree = self._tree
-        branches = len({tuple(cursor.ids) for cursor in running if not cursor.done} or {tuple(at.ids) for at in live})
+        branches = len(
+            {tuple(cursor.ids) for cursor in running if not cursor.done} or {tuple(cursor.ids) for cursor in live}
+        )
         # A right guess saves its branch's share of a call; a wrong one wastes a token.
         least_chance = branches / (branches + _CALL_COST)
         wave: dict[Cursor, Run] = {}
@@ -100,12 +112,12 @@ class TreeSampler:
         nodes = dict.fromkeys(node for cursor, run in wave.items() for node in run.path[len(cursor.ids) - 1 :])
         rows = {node: row for row, node in enumerate(nodes)}
         logits = self._decoder.logits(cache.states[list(nodes)])
-        at = {cursor: run.path[len(cursor.ids) - 1] for cursor, run in wave.items()}
-        while at:
-            before = [(cursor, node, len(cursor.ids)) for cursor, node in at.items()]
-            draw(list(at), logits, [rows[node] for node in at.values()])
-            at = {}
+        reached = {cursor: run.path[len(cursor.ids) - 1] for cursor, run in wave.items()}
+        while reached:
+            before = [(cursor, node, len(cursor.ids)) for cursor, node in reached.items()]
+            draw(list(reached), logits, [rows[node] for node in reached.values()])
+            reached = {}
             for cursor, node, length in before:
                 path = self._tree.find(cursor.ids[length:], node)
                 if not cursor.done and length + len(path) == len(cursor.ids) and path[-1] in rows:
-                    at[cursor] = path[-1]
+                    reached[cursor] = path[-1]
