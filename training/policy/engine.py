@@ -80,6 +80,13 @@ class Engine:
     def score(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[Scores]:
         return self._within_memory(lambda: self.scorer.score(rows, self.budget, temperature))
 
+    def top_states(self, rows: Sequence[Tokens]) -> tuple[Tensor, Tensor] | None:
+        """The residual stream entering the last layer's MLP, and the input of that MLP's `down_proj`.
+
+        Each has a row for every choice of every episode, in order, and no gradient. None under the plain engine.
+        """
+        return self._within_memory(lambda: self.scorer.top_states(rows, self.budget))
+
     def backward(self, rows: Sequence[Tokens], weights: Sequence[Tensor], temperature: float = 1.0) -> list[Scores]:
         """Set the gradients to those of the weighted sum of the choices' log-probabilities."""
         self.sampler.forget()

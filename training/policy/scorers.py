@@ -53,6 +53,10 @@ class Scorer(ABC):
                     scores[index] = Scores(*parts)
         return scores
 
+    def top_states(self, rows: Sequence[Tokens], budget: int) -> tuple[Tensor, Tensor] | None:
+        """As `Engine.top_states`. None where the scorer cannot see inside the model."""
+        return None
+
     def _score_pack(self, rows: list[Tokens], temperature: float, weights: Tensor | None) -> tuple[Tensor, Tensor]:
         states, sources = self._states(rows)
         choices = [(row.ids[choice.position], choice.allowed) for row in rows for choice in row.choices]

@@ -77,13 +77,7 @@ class Decoder:
 
     def __call__(self, tree: TokenTree, runs: Sequence[Run], cache: Cache | None = None) -> Tensor:
         """The final states of the runs' nodes. With no cache, the runs must be a whole new tree, in order."""
-        if self._stale:
-            for layer in self._layers:
-                layer.refresh()
-            self._stale = False
-        nodes = [node for run in runs for node in run.nodes]
-        x = self._body.embed_tokens(torch.tensor([tree.tokens[node] for node in nodes], device=self.device))
-        layout = self._layout(runs, nodes, x)
+        x, layout = self._embed(tree, runs)
         for index, layer in enumerate(self._layers):
             if self._checkpointing and torch.is_grad_enabled():
                 x = checkpoint(layer, x, layout, None, use_reentrant=False)
@@ -93,6 +87,24 @@ class Decoder:
         if cache:
             cache.states[layout.nodes] = states.to(cache.states.dtype)
         return states
+
+    def top_states(self, tree: TokenTree, runs: Sequence[Run]) -> tuple[Tensor, Tensor]:
+        """For a whole new tree: the residual stream that enters the last MLP, and that MLP's gated hidden units."""
+        x, layout = self._embed(tree, runs)
+        *lower, last = self._layers
+        for layer in lower:
+            x = layer(x, layout, None)
+        x = last.attention(x, layout, None)
+        return x, last.hidden(x)
+
+    def _embed(self, tree: TokenTree, runs: Sequence[Run]) -> tuple[Tensor, _Layout]:
+        if self._stale:
+            for layer in self._layers:
+                layer.refresh()
+            self._stale = False
+        nodes = [node for run in runs for node in run.nodes]
+        x = self._body.embed_tokens(torch.tensor([tree.tokens[node] for node in nodes], device=self.device))
+        return x, self._layout(runs, nodes, x)
 
     def _layout(self, runs: Sequence[Run], nodes: list[int], x: Tensor) -> _Layout:
         depths = torch.tensor(
@@ -136,6 +148,13 @@ class _Layer:
             projection.refresh()
 
     def __call__(self, x: Tensor, layout: _Layout, cache: Tensor | None) -> Tensor:
+        x = self.attention(x, layout, cache)
+        return x + self._down(self._gate_up(x, self._norms[1]), self._gated)
+
+    def hidden(self, x: Tensor) -> Tensor:
+        return self._gated(self._gate_up(x, self._norms[1]))
+
+    def attention(self, x: Tensor, layout: _Layout, cache: Tensor | None) -> Tensor:
         qkv = self._qkv(x, self._norms[0]).view(len(x), -1, self.head_dim)
         qk, values = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
         if self._head_norms:
@@ -148,8 +167,7 @@ class _Layer:
             memory = cache.index_copy_(0, layout.nodes, memory.to(cache.dtype))
         blocks = zip(queries.split([count for count, _, _ in layout.blocks]), layout.blocks, strict=True)
         attended = [self._attend(part, memory.index_select(0, nodes), mask) for part, (_, nodes, mask) in blocks]
-        x = x + self._out(torch.cat(attended) if len(attended) > 1 else attended[0])
-        return x + self._down(self._gate_up(x, self._norms[1]), self._gated)
+        return x + self._out(torch.cat(attended) if len(attended) > 1 else attended[0])
 
     def _gated(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
