@@ -24,7 +24,8 @@ def add_setting_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> 
         elif get_origin(kind) is dict:
             how = {"metavar": "JSON"}
         description = str(RunConfig.model_fields[name].description).replace("%", "%%")
-        group.add_argument(flag_of(name), default=None, help=description, **how)
+        flags = ["--from", flag_of(name)] if name == "from_run" else [flag_of(name)]
+        group.add_argument(*flags, dest=name, default=None, help=description, **how)
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:

@@ -33,6 +33,7 @@ def _resolve(args: argparse.Namespace) -> tuple[RunConfig, str | None]:
     from gymdeck.commands._settings import given_settings
     from training.config.files import read_settings
     from training.config.presets import make_config, merge_options
+    from training.runs.continuing import continued
     from training.workers.worker import world_size
 
     in_file, flags = read_settings(args.config) if args.config else {}, given_settings(args)
@@ -43,7 +44,7 @@ def _resolve(args: argparse.Namespace) -> tuple[RunConfig, str | None]:
         if str(settings.get("processes", 1)) not in ("1", str(ranks)):
             raise BadInput(f"processes is {settings['processes']}, but the launcher started {ranks}. Leave it out.")
         settings["processes"] = ranks
-    return make_config(settings), args.out or out
+    return make_config(continued(settings)), args.out or out
 
 
 def run(args: argparse.Namespace) -> int:

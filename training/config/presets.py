@@ -12,9 +12,13 @@ from envs import registry
 from training.config.names import name_settings
 from training.config.settings import RunConfig, validate
 
+_EVERY_PRESET = {"max_requests": 15_000, "keep_best": True}
+"""A free tunnel allows 20,000 requests a month."""
+
 PRESETS: Mapping[str, Mapping[str, Any]] = {
-    "quick": {"steps": 60, "groups": 4, "group_size": 4, "momentum": 0.5, "curriculum_wait": 20},
+    "quick": {**_EVERY_PRESET, "steps": 60, "groups": 4, "group_size": 4, "momentum": 0.5, "curriculum_wait": 20},
     "gpu": {
+        **_EVERY_PRESET,
         "model": "Qwen/Qwen2.5-Coder-1.5B-Instruct",
         "steps": 200,
         "groups": 8,
@@ -30,8 +34,11 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
 _BY_LEVEL = ("max_turns", "max_new_tokens")
 """These depend on the levels, so `resolve` fills them in."""
 _COUNTS = ("steps", "warm_start_steps")
-_BY_THE_CLOCK: Mapping[str, Any] = {"train_minutes": 5.0, "warm_start_steps": 100}
-"""For `quick`, where neither the environment nor the user gives a number of steps: what one costs is then unknown."""
+_SIZES = ("groups", "group_size", "eval_episodes")
+_QUICK_MINUTES = 10.0
+_BY_THE_CLOCK: Mapping[str, Any] = {"steps": 1000, "warm_start_steps": 1000, "max_kl": 0.02}
+"""For `quick` under `minutes`. The counts are upper limits that the clock comes well before."""
+_FITTED: Mapping[str, Any] = {"fit_to_minutes": True, "eval_episodes": 4000}
 
 
 def merge_options(*layers: Any) -> dict[str, Any]:
@@ -59,26 +66,32 @@ def _only(given: Mapping[str, Any], *names: str) -> RunConfig:
     return validate({name: given[name] for name in names if name in given})
 
 
+def _quick_length(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`quick` takes ten minutes, unless the user has said how long to train in some other way."""
+    if "minutes" in given:
+        minutes = _only(given, "minutes").minutes
+    else:
+        minutes = None if given.keys() & {*_COUNTS, "train_minutes"} else _QUICK_MINUTES
+    if minutes is None:
+        by_train_minutes = "train_minutes" in given and not given.keys() & set(_COUNTS)
+        return {"warm_start_steps": 100} if by_train_minutes else {}
+    fitted = {} if given.keys() & {*_SIZES, "fit_to_minutes"} else _FITTED
+    return {"minutes": minutes, **_BY_THE_CLOCK, **fitted}
+
+
 def make_config(settings: Mapping[Any, Any]) -> RunConfig:
     """Defaults, then the preset, then a built-in environment's own quick settings, then `settings`."""
     given = name_settings(settings)
     first = _only(given, "env", "env_options", "preset", "model")
-    env, kind = registry.normalise(first.env), registry.kind_of(first.env)
-    layers = dict(PRESETS[first.preset])
-    options, own = first.env_options, {}
-    if kind == "built-in":
-        built_in = registry.built_in(env)
+    env, layers, options = registry.normalise(first.env), dict(PRESETS[first.preset]), first.env_options
+    if env in registry.BUILT_IN:
         if first.preset == "quick":
-            own = {name: value for name, value in built_in.quick_settings.items() if name not in _BY_LEVEL}
-            layers |= own
+            own = registry.built_in(env).quick_settings
+            layers |= {name: value for name, value in own.items() if name not in _BY_LEVEL}
         options = {_plain(key): value for key, value in merge_options(layers.get("env_options"), options).items()}
-        registry.parse_options(built_in.options_model, options)
-    elif kind == "url":
-        from envs.remote import RemoteOptions
-
-        registry.parse_options(RemoteOptions, options)  # Now, or a secret given as an option would be stored.
-    if first.preset == "quick" and not any(name in given or name in own for name in _COUNTS):
-        layers |= _BY_THE_CLOCK
+    options = registry.normalise_options(env, options)  # Now, or a secret given as an option would be stored.
+    if first.preset == "quick":
+        layers |= _quick_length(given)
     if "task" in given and "levels" not in given:
         layers.pop("levels", None)  # The task may have no problems at the preset's levels.
     merged = layers | given | {"env": env, "env_options": options}
@@ -90,6 +103,8 @@ def make_config(settings: Mapping[Any, Any]) -> RunConfig:
     paths = {"model": _absolute_if_there(config.model)}
     if config.warm_start_from and config.warm_start_from not in registry.BUILT_IN:
         paths["warm_start_from"] = _absolute_if_there(config.warm_start_from)
+    if config.from_run:
+        paths["from_run"] = _absolute_if_there(config.from_run)
     return config.model_copy(update=paths)
 
 
@@ -101,10 +116,18 @@ def non_default_settings(config: RunConfig) -> dict[str, Any]:
     """The fewest settings from which `make_config` gives this config. The environment, model and preset always."""
     named: dict[str, Any] = {name: value for name, value in config if name in ("env", "model", "preset")}
     named |= {"task": config.task} if config.task else {}
-    # Giving levels or a number of steps changes what else is implied.
-    for names in (("levels",), _COUNTS, RunConfig.model_fields):
+
+    def differing() -> dict[str, Any]:
         implied = make_config(named)
-        named |= {name: value for name, value in config if name in names and value != getattr(implied, name)}
+        # None would count as not given, so it is spelled out.
+        return {name: "auto" if value is None else value for name, value in config if value != getattr(implied, name)}
+
+    # Giving levels, a length or a size changes what else is implied, so those are settled first, one at a time.
+    lengths = ("minutes", *_COUNTS) if config.minutes else ("train_minutes", *_COUNTS, "minutes")
+    for name in ("levels", *lengths, "minutes", *_SIZES):
+        named |= {key: value for key, value in differing().items() if key == name}
+    while more := {name: value for name, value in differing().items() if name not in named}:
+        named |= more
     return {name: value for name, value in config if name in named}
 
 
@@ -115,6 +138,8 @@ def command_for(config: RunConfig) -> str:
         if name == "env_options":
             for key, option in value.items():
                 words += ["--env-option", f"{key}={json.dumps(option)}"]
+        elif isinstance(value, dict):
+            words += [flag_of(name), json.dumps(value)]
         elif isinstance(value, bool):
             words.append(flag_of(name if value else f"no_{name}"))
         else:

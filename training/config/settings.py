@@ -25,7 +25,9 @@ FORMAT = 1
 
 Precision = Literal["auto", "float32", "bf16", "fp16"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
-WarmStartSource = Literal["auto", "expert", "explore", "borrow", "adapter", "sft", "dpo"]
+WarmStartSource = Literal["auto", "expert", "search", "explore", "teacher", "borrow", "adapter", "sft", "dpo"]
+WHOLE_HISTORY = 10_000
+"""The most turns that an episode may have, and so a `history` that hides none."""
 
 _SECRET_NAME = re.compile(r"token|secret|passw|auth|key$|sig(n|nature)?$|credential|jwt", re.I)
 _NOTHING = ("", "none", "null", "default", "auto")
@@ -38,12 +40,19 @@ def _setting(default: Any, description: str, **limits: Any) -> Any:
 class RunConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
-    env: str = _setting(registry.DEFAULT, "A built-in environment's name, a server's URL, or file.py:Class")
+    env: str = _setting(registry.DEFAULT, "A built-in, a server's URL, a table, gym:ID or file.py:Class")
     env_options: dict[str, Any] = _setting({}, "The environment's own options")
     model: str = _setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub id or a folder")
     preset: Literal["quick", "gpu"] = _setting("quick", "Fills every setting that is not given")
     seed: int = _setting(0, "Keys every random draw", ge=0, lt=2**32)
 
+    from_run: str | None = _setting(None, "Go on from this run's weights and settings, with fresh problems")
+
+    minutes: float | None = _setting(
+        None, "The whole run, from Start to the report. Step counts are then upper limits", gt=0, le=1_000_000
+    )
+    fit_to_minutes: bool = _setting(False, "Choose groups, group_size and the number of test problems to fit minutes")
+    max_requests: int | None = _setting(None, "Requests to a server beyond this machine. none: no limit", ge=100)
     steps: int = _setting(100, "GRPO steps", ge=0, le=1_000_000)
     train_minutes: float | None = _setting(
         None, "Training ends early after this long. The warm start gets up to two thirds. Default: no limit", gt=0
@@ -59,6 +68,10 @@ class RunConfig(BaseModel):
     loss_type: Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo"] = _setting("dapo", "TRL's loss type")
     scale_rewards: Literal["group", "batch", "none"] = _setting("group", "Which spread divides the advantages")
     max_grad_norm: float = _setting(1.0, "Gradients are clipped to this norm", gt=0)
+    max_kl: float | None = _setting(
+        None, "A GRPO update that moves the policy further, per reply, is scaled down", gt=0
+    )
+    keep_best: bool = _setting(False, "Go back to earlier weights where they were clearly better on validation")
 
     task: str | None = _setting(None, "One task only. Default: all")
     levels: tuple[int, ...] | None = _setting(None, "Levels to train and test on. Default: the preset's choice")
@@ -79,16 +92,26 @@ class RunConfig(BaseModel):
     temperature: float = _setting(1.0, "Sampling temperature, in training and evaluation", gt=0, le=10)
     max_turns: int | None = _setting(None, "Turns an episode. Default: the environment's", ge=1, le=10_000)
     max_new_tokens: int | None = _setting(None, "Tokens a reply. Default: the environment's", ge=1, le=131_072)
-    max_context: int = _setting(4096, "Tokens an episode; it ends when another reply would not fit", ge=64)
+    max_context: int = _setting(4096, "Tokens that the model sees at once. Earlier turns give way", ge=64)
+    history: int | None = _setting(
+        None, "Earlier turns that the model sees, or all. Default: chosen from the episodes", ge=0, le=WHOLE_HISTORY
+    )
+    fixed_fields: dict[str, Any] | None = _setting(
+        None, "Action fields that always get one value; null leaves one out. Default: those that earn nothing"
+    )
     max_observation_chars: int = _setting(MAX_OBSERVATION_CHARS, "Longer observations lose their middle", ge=40)
     thinking: bool = _setting(False, "Let a model that has a thinking mode use it")
     grammar: bool = _setting(True, "Decode under the action's JSON schema, where there is one")
 
     warm_start: WarmStartSource = _setting("auto", "Where the warm start's examples come from")
-    warm_start_from: str | None = _setting(None, "borrow: a built-in's name. adapter: a run. sft, dpo: a JSONL file")
+    warm_start_from: str | None = _setting(
+        None, "teacher: MODEL@BASE_URL. borrow: a built-in. adapter: a run. sft, dpo: a file"
+    )
     warm_start_steps: int = _setting(40, "Supervised steps before GRPO. 0: no warm start", ge=0, le=1_000_000)
     warm_start_batch: int = _setting(8, "Examples a supervised step", ge=1, le=4096)
     warm_start_learning_rate: float = _setting(1e-3, "The warm start's peak learning rate", gt=0, le=1)
+    top_fit: bool = _setting(True, "Where a reply is a few choices, first fit the last layer's adapter alone")
+    teacher_calls: int = _setting(500, "Calls to the teacher's endpoint, at most", ge=1)
 
     eval_episodes: int = _setting(64, "Test problems an agent. 0: no evaluation", ge=0, le=100_000)
     eval_greedy: bool = _setting(False, "Evaluate with greedy decoding, not at the training temperature")
@@ -125,6 +148,8 @@ class RunConfig(BaseModel):
             words = (*_NOTHING, "all") if name == "levels" else ("",) if kind is str else _NOTHING
             if optional and value.lower() in words:
                 return None
+            if name == "history" and value.lower() == "all":
+                return WHOLE_HISTORY
         if value is None:
             return None
         if get_origin(kind) is tuple:
@@ -156,9 +181,19 @@ class RunConfig(BaseModel):
             )
         return value
 
-    @field_validator("env_options")
+    @field_validator("warm_start_from")
     @classmethod
-    def _can_be_stored(cls, value: dict[str, Any]) -> dict[str, Any]:
+    def _holds_no_key(cls, value: str | None) -> str | None:
+        if value and "://" in value and _holds_credential(value):
+            raise ValueError(
+                "the URL holds a credential, which would be saved with the run. Take it out, and give it in "
+                "GYMDECK_TEACHER_KEY or the dashboard's key box"
+            )
+        return value
+
+    @field_validator("env_options", "fixed_fields")
+    @classmethod
+    def _can_be_stored(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
         try:
             return json.loads(json.dumps(value, allow_nan=False))
         except (TypeError, ValueError, RecursionError):
@@ -178,7 +213,7 @@ class RunConfig(BaseModel):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        needs_source = self.warm_start in ("borrow", "adapter", "sft", "dpo")
+        needs_source = self.warm_start in ("teacher", "borrow", "adapter", "sft", "dpo")
         mix, unlocks = self.curriculum_mix, self.unlock_steps
         rules = [
             (self.demote_at >= self.promote_at, "demote_at must be below promote_at"),
@@ -193,9 +228,14 @@ class RunConfig(BaseModel):
                 f"warm_start is {self.warm_start}, so warm_start_from must name its source",
             ),
             (
-                self.warm_start_from and self.warm_start in ("expert", "explore"),
-                "warm_start_from needs warm_start to be borrow, adapter, sft or dpo",
+                self.warm_start_from and self.warm_start in ("expert", "search", "explore"),
+                "warm_start_from needs warm_start to be auto, teacher, borrow, adapter, sft or dpo",
             ),
+            (
+                self.from_run and self.warm_start == "adapter",
+                "from_run and the adapter warm start each give the first weights. Keep one",
+            ),
+            (self.fit_to_minutes and not self.minutes, "fit_to_minutes needs minutes"),
             (
                 self.full_finetune and self.load_in_4bit,
                 "4-bit weights cannot be trained. Turn off full_finetune or load_in_4bit",

@@ -117,10 +117,14 @@ def test_lengths_that_suit_the_easiest_levels_are_not_forced_on_harder_ones():
     assert preview(make_config({"env": "sysadmin", "levels": "0-3"})).max_turns == 8
 
 
-def test_quick_goes_by_the_clock_unless_someone_has_counted_its_steps():
-    assert make_config({"env": "http://127.0.0.1:1"}).train_minutes
-    assert make_config({"env": "http://127.0.0.1:1", "steps": 500}).train_minutes is None
-    assert make_config({"env": "sysadmin"}).train_minutes is None
+def test_quick_takes_ten_minutes_unless_its_length_is_given_some_other_way():
+    for env in ("http://127.0.0.1:1", "sysadmin"):
+        config = make_config({"env": env})
+        assert (config.minutes, config.fit_to_minutes, config.train_minutes) == (10, True, None)
+    for length in ({"steps": 500}, {"warm_start_steps": 0}, {"train_minutes": 30}, {"minutes": "none"}):
+        assert make_config(length).minutes is None and make_config(length).steps <= 500
+    config = make_config({"minutes": 3, "steps": 7, "groups": 2})
+    assert (config.minutes, config.steps, config.groups, config.fit_to_minutes) == (3, 7, 2, False)
 
 
 def test_paths_are_stored_whole_so_that_a_run_resumes_from_anywhere(tmp_path, monkeypatch):
@@ -154,6 +158,9 @@ def test_any_value_gives_a_config_that_survives_storage_or_a_refusal(name, value
         *({"env": name} for name in registry.BUILT_IN),
         {"levels": [2], "max_turns": 2},
         {"env": "authz", "steps": 60},
+        {"minutes": 10, "steps": 5, "history": "all", "fixed_fields": {"why": "-"}, "max_requests": "none"},
+        {"minutes": "none", "groups": 5},
+        {"minutes": 3, "train_minutes": 1, "eval_episodes": 4000},
         {"env": "authz", "steps": 5, "warm_start_steps": 100, "train_minutes": 5},
         {"preset": "gpu", "processes": 4, "grammar": False, "activation_checkpointing": True, "report_to": "wandb"},
         {"processes": 3, "levels": "all", "max_turns": "auto", "wandb_run_name": "-it's; $(x)", "beta": 1e-7},
@@ -176,7 +183,7 @@ def test_the_manual_lists_every_setting_with_its_default_and_every_command():
     page = (ROOT / "docs" / "settings.md").read_text()
     rows = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", page.partition("\n## Settings")[2].partition("\n## ")[0], re.M))
     expected = {}
-    for name, value in RunConfig().model_dump(mode="json").items():
+    for name, value in preview(make_config({})).model_dump(mode="json").items():
         shown = "" if value in (None, [], {}) else f"`{json.dumps(value)}`"
         expected[name] = f"{shown} | {RunConfig.model_fields[name].description}"
     assert rows == expected
