@@ -61,7 +61,7 @@ def _read_header(path: Path) -> _Header:
 
 def _read_status(path: Path) -> Status:
     try:
-        return Status.model_validate_json(path.read_bytes())
+        return Status.model_validate_json(path.read_bytes()).as_read_from(path.parent)
     except (OSError, ValueError):
         return Status(state="failed", error=f"{files.STATUS} is missing or damaged. Resume the run to rebuild it.")
 
