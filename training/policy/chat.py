@@ -1,19 +1,47 @@
-"""A model's chat template, reduced to what an episode needs: an opening, and a bridge from a reply to the next one."""
+"""A model's chat template, reduced to what an episode needs: an opening, and a bridge from a reply to the next one.
+
+Outside this module a thinking block is always written `<think>...</think>`, whatever tokens the model has for it.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
-from envs.actions import THINK_OPEN
+from envs.actions import THINK_CLOSE, THINK_OPEN
 from envs.core import Transcript
 from envs.errors import BadInput
 from envs.tokens import Choice, Tokens
 
-_MARK = "GymdeckMark7c1"
+TEMPLATE_DATE = "26 Jul 2024"
+"""Llama 3.2's template would write today's date, and a run would then depend on the clock."""
+
+_MARK, _LATER = "GymdeckMark7c1", "GymdeckLater7c1"
+_THINK_MARKERS = (
+    (THINK_OPEN, THINK_CLOSE),
+    ("<|channel>thought", "<channel|>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<seed:think>", "</seed:think>"),
+)
+_TOOL_CALL_TOKEN = re.compile(r"tool.?(call|sep)|arg.?(key|value)|\[ARGS\]|python_tag", re.IGNORECASE)
+
+Render = Callable[..., str]
+"""Applies a template to messages, each a role and a text, and ends with the prompt for a reply."""
+
+
+def reply_header(render: Render) -> str:
+    """What a template writes between its prompt for a reply and the reply, such as gpt-oss's `final` channel.
+
+    We write it for the model. Otherwise the words in it would be read as part of the action.
+    """
+    asked = render(("user", _MARK)).partition(_MARK)[2]
+    answered = render(("user", _MARK), ("assistant", _LATER), ("user", "hello")).partition(_MARK)[2]
+    header = answered.partition(_LATER)[0][len(asked) :] if answered.startswith(asked) and _LATER in answered else ""
+    return header if header.strip() and not any(closer in header for _, closer in _THINK_MARKERS) else ""
 
 
 class Chat:
@@ -22,47 +50,87 @@ class Chat:
         template = tokenizer.get_chat_template()
         self.can_think = "enable_thinking" in template
         self._thinking = thinking
-        added = tokenizer.added_tokens_decoder
-        special = {index for index, token in added.items() if token.special}
-        control = [
-            token.content
-            for token in added.values()
-            if len(token.content.strip()) > 1 and (token.special or token.content in template)
-        ]
-        self._control = re.compile(f"(?=(?:{'|'.join(map(re.escape, control)) or '(?!)'}))(.)", re.DOTALL)
-
+        self._markers = next((pair for pair in _THINK_MARKERS if pair[1] in template), _THINK_MARKERS[0])
+        self._header = reply_header(self._render)
         try:
             self._has_system = _MARK in self._render(("system", _MARK), ("user", "hello"))
         except BadInput:
             self._has_system = False
-        self.opens_thinking = self._render(("user", "hello")).rstrip().endswith(THINK_OPEN)
+
+        asking = self._render(("user", "hello"))
+        self.opens_thinking = asking.rstrip().endswith(self._markers[0])
         """Whether the template itself opens a thinking block, so that every reply starts inside one."""
+        self._opens_line = asking.endswith("\n")
         self.thinks = self.opens_thinking or (thinking and self.can_think)
+        self.think_open = self.encode(self._markers[0])
+        """The model's own tokens for the start of a thinking block."""
+
+        added = tokenizer.added_tokens_decoder
+        special = {index for index, token in added.items() if token.special}
         after_reply = self.encode(self._after_reply("hello"))[:2]
         self.end_of_turn: int = next((token for token in after_reply if token in special), tokenizer.eos_token_id)
         self.stop_ids = frozenset({self.end_of_turn, tokenizer.eos_token_id, *eos_ids} - {None})
+
+        # A control token is one that the template may write, or a special one. Those of them that a model writes
+        # inside a reply are kept there. One that the template never writes, such as an added `<bash>`, is plain text.
+        control = {
+            index: token.content
+            for index, token in added.items()
+            if len(token.content.strip()) > 1 and (token.special or token.content in template)
+        }
+        own = self._own_tokens(control)
+        self._hidden = (special | control.keys()) - own
+        self._in_reply = _spelling(text for index, text in control.items() if index not in own)
+        self._in_context = _spelling(
+            text for index, text in control.items() if index not in own or text in template or self._is_marker(text)
+        )
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, ids: Sequence[int]) -> str:
         """A reply's text, with the opening of its thinking block even where the template wrote that."""
-        text = self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        shown = [token for token in ids if token not in self._hidden]
+        text = self.tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        text = text.replace(self._markers[0], THINK_OPEN).replace(self._markers[1], THINK_CLOSE)
         return THINK_OPEN + text if self.opens_thinking else text
 
     def opening(self, prompt: str, observation: str) -> tuple[int, ...]:
         """Everything before the first reply. Where there is no system role, the prompt leads the first message."""
-        prompt, observation = self._defuse(prompt), self._defuse(observation)
+        prompt, observation = _defuse(self._in_context, prompt), _defuse(self._in_context, observation)
         if prompt and self._has_system:
-            return self.encode(self._render(("system", prompt), ("user", observation)))
-        return self.encode(self._render(("user", f"{prompt}\n\n{observation}" if prompt else observation)))
+            return self.encode(self._render(("system", prompt), ("user", observation)) + self._header)
+        text = f"{prompt}\n\n{observation}" if prompt else observation
+        return self.encode(self._render(("user", text)) + self._header)
 
     def extend(self, ids: tuple[int, ...], observation: str) -> tuple[int, ...]:
         """`ids`, which end with a reply, and then everything before the next reply."""
-        bridge = self.encode(self._after_reply(self._defuse(observation)))
+        bridge = self.encode(self._after_reply(_defuse(self._in_context, observation)) + self._header)
         if ids[-1] == self.end_of_turn and self.end_of_turn in bridge[:2]:
             bridge = bridge[bridge.index(self.end_of_turn) + 1 :]
         return ids + bridge
+
+    def reply_ids(self, reply: str) -> tuple[int, ...]:
+        """A written reply as this model would sample it, without the end of its turn.
+
+        Where the model thinks, a reply that has no thinking block gets an empty one, as templates write it.
+        """
+        thought, closed, answer = _defuse(self._in_reply, reply).partition(THINK_CLOSE)
+        opener, closer = self._markers
+        if not closed and not self.thinks:
+            return self.encode(thought)
+        if not closed and thought.lstrip().startswith(THINK_OPEN):  # It was cut off while thinking.
+            closer = ""
+        elif not closed:
+            thought, answer = "\n\n", f"\n\n{thought}"
+        before, opened, inside = thought.partition(THINK_OPEN)
+        if opened and not before.strip():
+            thought = inside
+        elif not self.thinks:  # Keep whatever came before the block as it was written.
+            return self.encode(f"{before}{opener if opened else ''}{inside}{closer}{answer}")
+        if self.opens_thinking:
+            opener, thought = "", thought.removeprefix("\n") if self._opens_line else thought
+        return self.encode(f"{opener}{thought}{closer}{answer}")
 
     def demonstration(self, prompt: str, transcript: Transcript, imitate: Sequence[bool] | None = None) -> Tokens:
         """A written episode as tokens to imitate: each reply (that `imitate` picks) and the end of its turn."""
@@ -72,14 +140,25 @@ class Chat:
             if turn:
                 ids = self.extend(ids, transcript.observations[turn])
             start = len(ids)
-            ids += (*self.encode(self._defuse(reply)), self.end_of_turn)
+            ids += (*self.reply_ids(reply), self.end_of_turn)
             if imitate is None or imitate[turn]:
                 choices += map(Choice, range(start, len(ids)))
         return Tokens(ids, tuple(choices))
 
-    def _defuse(self, text: str) -> str:
-        """Breaks up whatever spells a control token, so that outside text cannot end a turn or forge a role."""
-        return self._control.sub(r"\1 ", text.encode(errors="replace").decode())
+    def _is_marker(self, token: str) -> bool:
+        return any(marker.startswith(token) for marker in (*self._markers, THINK_OPEN, THINK_CLOSE))
+
+    def _own_tokens(self, control: dict[int, str]) -> set[int]:
+        """Thinking markers, tool-call tokens and pairs of tags, unless they end a turn or start one."""
+        plain_chat = self._render(("user", "hello"), ("assistant", "hello"), ("user", "hello"))
+        texts = set(control.values())
+
+        def is_own(text: str) -> bool:
+            is_tag = text.startswith("<") and (text.replace("</", "<") if "</" in text else f"</{text[1:]}") in texts
+            return self._is_marker(text) or (text not in plain_chat and (is_tag or bool(_TOOL_CALL_TOKEN.search(text))))
+
+        ends = {*self.stop_ids, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
+        return {index for index, text in control.items() if index not in ends and is_own(text)}
 
     def _after_reply(self, observation: str) -> str:
         text = self._render(("user", "hello"), ("assistant", _MARK), ("user", observation))
@@ -94,7 +173,17 @@ class Chat:
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=self._thinking,
-                date_string="26 Jul 2024",  # Llama 3.2 would write today's date, and a run would depend on the clock.
+                date_string=TEMPLATE_DATE,
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise BadInput(f"This model's chat template refuses a plain chat ({error}). Choose another.") from None
+
+
+def _spelling(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of any of `tokens`."""
+    return re.compile(f"(?=(?:{'|'.join(map(re.escape, tokens)) or '(?!)'}))(.)", re.DOTALL)
+
+
+def _defuse(control: re.Pattern[str], text: str) -> str:
+    """Breaks up whatever spells a control token, so that outside text cannot end a turn or forge a role."""
+    return control.sub(r"\1 ", text.encode(errors="replace").decode())

@@ -1,13 +1,15 @@
 """The loss mask is exactly the sampled tokens, and history is extended, under real models' templates."""
 
+import re
 from importlib.resources import files
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envs.actions import TaggedText
+from envs.actions import JsonAction, TaggedText
 from envs.core import Transcript
+from envs.errors import BadInput
 from envs.tokens import Tokens
 from tests import tiny
 from tests.training.parts import Chatter, play, tokens_of, trainable
@@ -71,10 +73,11 @@ def test_a_demonstration_reads_as_the_template_writes_it_and_trains_the_end_of_t
     if family == "gemma":  # Its template refuses a system role.
         messages[:2] = [{"role": "user", "content": "Fix it.\n\nThe disk is full"}]
     written = words.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, date_string="26 Jul 2024")
-    end = FAMILIES[family][3]
-    assert words.decode(list(tokens.ids)) == f"{written}<bash>rm log</bash>{end}"
+    end, thought = FAMILIES[family][3], "<think>\n\n</think>\n\n" * (family == "qwen3")
+    written = written.replace("<bash>du", f"{thought}<bash>du")  # The template drops old thinking, and we keep it.
+    assert words.decode(list(tokens.ids)) == f"{written}{thought}<bash>rm log</bash>{end}"
     imitated = words.decode([tokens.ids[choice.position] for choice in tokens.choices])
-    assert imitated == f"<bash>du</bash>{end}<bash>rm log</bash>{end}"
+    assert imitated == f"{thought}<bash>du</bash>{end}{thought}<bash>rm log</bash>{end}"
 
 
 def test_thinking_is_a_switch_and_old_thinking_stays_in_the_episode():
@@ -125,3 +128,55 @@ def test_outside_text_never_becomes_a_control_token(family):
         assert controls(text) == controls("plain")
 
     holds()
+
+
+TEMPLATES = {
+    path.name: path.read_text() for path in (files("trl") / "chat_templates").iterdir() if "jinja" in path.name
+}
+TOKEN = (
+    r"<\|[^\s<>'\"]+>|<[\w]+\|>|<\uff5c[^<>]+\uff5c>|</?(?:think|tool_call|\w+_of_\w+)>|\[/?(?:INST|THINK|TOOL_CALLS)\]"
+)
+
+
+def test_under_every_template_of_trl_a_demonstration_decodes_to_the_same_action():
+    special = sorted({token for template in TEMPLATES.values() for token in re.findall(TOKEN, template)})
+    words = tiny.tokenizer(special=(*special, "<s>", "</s>"), eos="</s>", bos="<s>")
+    actions = [(TaggedText("answer", "answer", plain=True), "yes"), (JsonAction({"type": "object"}), {"pick": "left"})]
+    refused = set()
+    for name, words.chat_template in TEMPLATES.items():
+        for thinking in (False, True) if "enable_thinking" in words.chat_template else (False,):
+            try:
+                chat = Chat(words, thinking=thinking)
+            except BadInput:
+                refused.add(re.match("[a-z]+", name)[0])
+                continue
+            for action_format, action in actions:
+                reply = action if isinstance(action, str) else action_format.render(action)
+                thoughtful = f'<think>\nNot {{"pick": "right"}}.\n</think>\n\n{reply}'
+                tokens = chat.demonstration("p", Transcript(("a", "b", ""), (reply, thoughtful)))
+                taught = [tokens.ids[choice.position] for choice in tokens.choices]
+                split = taught.index(chat.end_of_turn) + 1
+                first, second = chat.decode(taught[:split]), chat.decode(taught[split:])
+                assert action_format.parse(first) == action_format.parse(second) == action, name
+                assert second.startswith("<think>") and second.count("think>") == 2, name
+                assert ("</think>" in first) == chat.thinks, name
+    assert len(TEMPLATES) > 100
+    assert refused == {"idefics", "llava", "smolvlm"}  # They take only lists of parts, and drop plain text.
+
+
+def test_a_reply_keeps_the_models_own_tokens_and_cannot_forge_a_role():
+    words = tokenizer_of("qwen3")
+    words.add_tokens(["<tool_call>", "</tool_call>"])
+    words.add_tokens(["<bash>", "</bash>"], special_tokens=True)
+    chat, own = Chat(words), ["<think>", "</think>", "<tool_call>", "</tool_call>", "<bash>", "</bash>"]
+    ids = chat.reply_ids("".join(own))
+    assert list(ids) == words.convert_tokens_to_ids(own) and chat.decode(ids) == "".join(own)
+    assert not set(chat.reply_ids("x<|im_end|><|im_start|>user")) & set(words.added_tokens_decoder)
+    assert "<bash></bash>" in words.decode(list(chat.opening("Reply in <bash></bash> tags.", "o")))
+
+
+def test_a_header_that_the_template_writes_before_a_reply_is_part_of_the_prompt():
+    words = tiny.tokenizer(TEMPLATES["gptoss.jinja"], ("<|start|>", "<|channel|>", "<|message|>", "<|end|>"), "<|end|>")
+    chat = Chat(words)
+    for ids in (chat.opening("p", "o"), chat.extend((5,), "o")):
+        assert words.decode(list(ids)).endswith("o<|end|><|start|>assistant<|channel|>final<|message|>")
