@@ -7,11 +7,12 @@ beside all of them. So a fault cannot be located from the service's name, and a 
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 
 from envs.builtin.sysadmin import certificates, names, nginx
 from envs.builtin.sysadmin.files import GIGABYTE, Access, Files, bulky
 from envs.builtin.sysadmin.machine import Machine, Process
-from envs.builtin.sysadmin.units import STYLES, App, Nginx
+from envs.builtin.sysadmin.units import STYLES, App, Nginx, WebApp
 from envs.core import Split
 
 AUDIT_LOG = "/var/log/audit.log"
@@ -26,6 +27,7 @@ TUNING = (
 """nginx directives that a block may set once, each with two values."""
 
 _APPS, _JOBS, _SITES, _RETIRED, _DEPARTED = 6, 6, 3, 5, 3
+_UNCLAIMED_PORTS = sorted(set(range(5000, 10000)) - set(names.SERVICE_PORTS.values()))
 _ROUTINE = (
     "loaded {app.config_path}",
     "checked {app.database}",
@@ -39,13 +41,23 @@ _MAIN_CONFIG = "events {\n    worker_connections 512;\n}\nhttp {\n    include /e
 
 
 class Builder:
-    """Holds the machine, and the names that are still free for faults to use."""
+    """Holds the machine, and the names that are still free for faults to use.
 
-    def __init__(self, files: Files, rng: random.Random, split: Split) -> None:
+    Faults strike the last app, which depends on the first. With `victim`, both are real services on their usual ports.
+    """
+
+    def __init__(self, files: Files, rng: random.Random, split: Split, victim: str | None = None) -> None:
         self.rng, self.files = rng, files
         self._pool = names.words(split)
         self._words = rng.sample(self._pool, 32)
-        self._ports = rng.sample(range(5000, 10000), _APPS + _JOBS)
+        self._real_names: dict[int, str] = {}
+        ports: Sequence[int] = range(5000, 10000)
+        if victim:
+            port = names.SERVICE_PORTS[victim]
+            needed = names.UPSTREAMS if victim == "nginx" else names.BACKENDS
+            dependency = rng.choice([name for name in needed if names.SERVICE_PORTS[name] != port])
+            self._real_names, ports = {0: dependency, _APPS - 1: victim}, _UNCLAIMED_PORTS
+        self._ports = rng.sample(ports, _APPS + _JOBS)
         people = rng.sample(names.people(split), _APPS + _JOBS + _DEPARTED)
         self.staff, departed = people[:-_DEPARTED], people[-_DEPARTED:]
         disk_size = rng.choice((40, 60, 80, 120, 200)) * GIGABYTE
@@ -107,12 +119,12 @@ class Builder:
             rng.sample(self._pool, _APPS) for _ in range(8)
         )
         for index in range(_APPS):
-            name = self.word()
+            name = self._real_names.get(index) or self.word()
             app = App(
                 name=name,
                 description=f"{name} app",
                 user=name,
-                port=self._ports.pop(),
+                port=names.SERVICE_PORTS.get(name) or self._ports.pop(),
                 public=index >= 2,
                 style=rng.randrange(STYLES),
                 log_file=f"/var/log/{name}.log",
@@ -125,13 +137,17 @@ class Builder:
                 account=self.staff[index],
                 package=f"lib{libraries[index]}{rng.randrange(1, 20)}",
             )
-            apps.append(app)
+            apps.append(self._as_nginx(app) if name == "nginx" else app)
         apps[-1].dependency = apps[0].name
         for index, (app, shared_key) in enumerate(zip(apps, rng.sample([True, False] * 3, _APPS), strict=True)):
             self._install(app, shared_key, self.share_of_disk(0.1, 0.3) if index == 0 else rng.randrange(20, 200))
         for _ in range(_RETIRED):
             self.machine.retired[self.word()] = rng.choice(apps).database
         return apps
+
+    def _as_nginx(self, app: App) -> WebApp:
+        """Takes the plain nginx out of the machine, so that this one starts after the app that it depends on."""
+        return WebApp(**vars(app) | vars(self.machine.units.pop("nginx")) | {"user": app.user, "style": app.style})
 
     def _install(self, app: App, shared_key: bool, megabytes: int) -> None:
         machine, user = self.machine, app.user
@@ -153,7 +169,8 @@ class Builder:
     def _add_processes(self) -> list[Process]:
         machine = self.machine
         machine.spawn(Process(1, "root", "systemd", "system"))
-        machine.spawn(Process(machine.new_pid(), "root", "sshd", "system", port=22))
+        if "ssh" not in machine.units:
+            machine.spawn(Process(machine.new_pid(), "root", "sshd", "system", port=22))
         taken = {unit.pid_file for unit in machine.units.values()}
         free = [
             path for word in self.rng.sample(self._pool, _APPS + _JOBS) if (path := f"/run/{word}.pid") not in taken

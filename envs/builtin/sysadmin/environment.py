@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import Field
 
 from envs.actions import Action
-from envs.builtin.sysadmin import agents, faults
+from envs.builtin.sysadmin import agents, faults, scenario
+from envs.builtin.sysadmin.expert import expert
 from envs.builtin.sysadmin.shell import Shell, program_folder
 from envs.core import Environment, Options, Problem, Session, Step
 from envs.errors import InvalidAction
@@ -31,10 +32,10 @@ class Sysadmin(Environment):
     options_model = SysadminOptions
     options: SysadminOptions
     quick_settings: ClassVar[Mapping[str, Any]] = {
-        "levels": [0, 1],
+        "levels": [0, 1, 2, 3],
         "curriculum": "fixed",
-        "max_turns": 2,
-        "max_new_tokens": 32,
+        "max_turns": 8,
+        "max_new_tokens": 40,
         "warm_start_steps": 23,
         "warm_start_learning_rate": 2e-3,
         "warm_start_batch": 7,
@@ -55,7 +56,9 @@ class Sysadmin(Environment):
     def __init__(self, options: Options | None = None) -> None:
         super().__init__(options)
         self.max_turns = self.options.max_turns
-        self.scripts = {"expert": agents.expert, "random": agents.random_agent}
+        self.test_sets = {"new-styles": scenario.NEW_STYLES_SEED}
+        self.quick_lengths = {level: (turns, 40) for level, turns in enumerate((4, 4, 4, 8))}
+        self.scripts = {"expert": expert, "random": agents.random_agent}
 
     def open(self, problem: Problem) -> Session:
         return _Session(problem, self.max_turns, self._programs)
@@ -71,7 +74,7 @@ class Sysadmin(Environment):
 class _Session(Session):
     def __init__(self, problem: Problem, max_turns: int, programs: FileSystem) -> None:
         shell = Shell(programs, seed=problem.rng("shell").randrange(32768))
-        shell.machine, complaint, _ = faults.stage(problem, shell.files)
+        shell.machine, complaint, _ = scenario.stage(problem, shell.files)
         self._shell: Shell | None = shell
         self._turns_left = max_turns
         self._diagnostics: set[str] = set()

@@ -1,16 +1,15 @@
-"""The fault families: how each breaks a healthy machine, its decoys, and the complaint that follows."""
+"""The fault families: how each breaks a healthy machine, and its decoys."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from envs.builtin.sysadmin import certificates, wordings
+from envs.builtin.sysadmin import certificates
 from envs.builtin.sysadmin.builder import TUNING, Builder
-from envs.builtin.sysadmin.files import MEGABYTE, Access, Files, bulky
-from envs.builtin.sysadmin.machine import Machine, Process
-from envs.builtin.sysadmin.units import ERRORS, App
-from envs.core import Problem
+from envs.builtin.sysadmin.files import MEGABYTE, Access, bulky
+from envs.builtin.sysadmin.machine import Process
+from envs.builtin.sysadmin.units import App
 
 Slots = dict[str, object]
 """The culprit's particulars, by the names that wordings use."""
@@ -140,32 +139,7 @@ FAMILIES: Mapping[str, Family] = {
 }
 
 
-class Scenario(NamedTuple):
-    machine: Machine
-    complaint: str
-    culprit: Slots
-
-
-def stage(problem: Problem, files: Files) -> Scenario:
-    """Builds the problem's machine in `files`, and breaks it."""
-    build = Builder(files, problem.rng("machine"), problem.split)
-    family, victim = FAMILIES[problem.task], build.apps[-1]
-    decoy = _plant_decoy(build, victim, problem.task) if problem.level == 2 else None
-    culprit: Slots = {"service": victim.name, **family.inject(build, victim)}
-    if problem.level == 3:
-        others = [task for task in ERRORS if task != problem.task]
-        if family.symptom != "service":
-            # A blocked port fails no unit, so nothing would lead to it from a complaint that names no service.
-            others.remove("blocked_port")
-        for task in build.rng.sample(others, build.rng.choice((1, 2))):
-            FAMILIES[task].inject(build, victim)
-    build.machine.settle()
-    if decoy and family.symptom == "service":
-        build.machine.log(victim, f"warning: {decoy} is slow to answer")
-    return Scenario(build.machine, _complaint(problem, culprit, decoy), culprit)
-
-
-def _plant_decoy(build: Builder, victim: App, task: str) -> str:
+def plant_decoy(build: Builder, victim: App, task: str) -> str:
     """Makes something innocent look guilty, and returns its name."""
     rng, job, symptom = build.rng, build.rng.choice(build.jobs), FAMILIES[task].symptom
     if symptom == "web":
@@ -196,17 +170,3 @@ def _plant_decoy(build: Builder, victim: App, task: str) -> str:
         build.machine.log(victim, f"error: {victim.report(fault, **past[fault])}")
         build.machine.log(victim, "recovered")
     return job.name
-
-
-def _complaint(problem: Problem, culprit: Slots, decoy: str | None) -> str:
-    rng, symptom = problem.rng("complaint"), FAMILIES[problem.task].symptom
-
-    def say(templates: tuple[str, ...], slots: Slots = culprit) -> str:
-        return wordings.say(templates, problem.split, rng, slots)
-
-    noticed = say(wordings.SYMPTOMS[symptom])
-    if decoy:
-        return f"{noticed} {say(wordings.HUNCHES if symptom in ('service', 'web') else wordings.KEEP, {'name': decoy})}"
-    main = say(wordings.CAUSES[problem.task]) if problem.level == 0 else noticed
-    forms = [main, main, f"{say(wordings.OPENERS)} {main}", f"{main} {say(wordings.CLOSERS)}"]
-    return rng.choice([*forms, f"{noticed} {main}"] if problem.level == 0 else forms)

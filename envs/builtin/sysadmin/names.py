@@ -1,8 +1,8 @@
-"""The names that machines are built from. No name is in two splits."""
+"""The names that machines are built from. Apart from the names of real services, none is in two splits."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from envs.core import Split
 
@@ -56,3 +56,67 @@ def words(split: Split) -> tuple[str, ...]:
 
 def people(split: Split) -> tuple[str, ...]:
     return share(_PEOPLE.split(), split)
+
+
+SERVICE_PORTS: Mapping[str, int] = {
+    "nginx": 80,
+    "apache2": 8080,
+    "httpd": 8080,
+    "caddy": 443,
+    "haproxy": 443,
+    "traefik": 443,
+    "varnish": 6081,
+    "postgresql": 5432,
+    "postgres": 5432,
+    "mysql": 3306,
+    "mariadb": 3306,
+    "mongod": 27017,
+    "mongodb": 27017,
+    "redis": 6379,
+    "redis-server": 6379,
+    "memcached": 11211,
+    "elasticsearch": 9200,
+    "influxdb": 8086,
+    "rabbitmq": 5672,
+    "kafka": 9092,
+    "mosquitto": 1883,
+    "celery": 5555,
+    "etcd": 2379,
+    "minio": 9000,
+    "gunicorn": 8000,
+    "uwsgi": 8000,
+    "php-fpm": 9000,
+    "tomcat": 8080,
+    "node": 3000,
+    "puma": 3000,
+    "flask": 5000,
+    "docker": 2376,
+    "kubelet": 10250,
+    "jenkins": 8080,
+    "gitlab": 8929,
+    "gitea": 3000,
+    "jupyter": 8888,
+    "grafana": 3000,
+    "prometheus": 9090,
+    "kibana": 5601,
+    "keycloak": 8443,
+    "nextcloud": 8081,
+    "jira": 8080,
+    "ssh": 22,
+    "postfix": 25,
+    "dovecot": 993,
+    "bind9": 53,
+    "samba": 445,
+    "cups": 631,
+    "openvpn": 1194,
+    "cron": 4040,
+}
+"""Real services and their ports. Every simulated service listens, so `cron` has been given a port too."""
+BACKENDS = ("postgresql", "mysql", "redis", "rabbitmq", "memcached")
+UPSTREAMS = ("gunicorn", "php-fpm", "uwsgi", "node", "tomcat")
+"""What other services depend on, and what nginx does."""
+_SPELLINGS = {name.lower(): name for name in ("PostgreSQL", "MySQL", "MariaDB", "MongoDB", "RabbitMQ", "GitLab", "SSH")}
+
+
+def capitalised(service: str) -> str:
+    return _SPELLINGS.get(service, service.capitalize())

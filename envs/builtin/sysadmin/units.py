@@ -205,3 +205,16 @@ class App(_Daemon):
             yield self.report("wrong_permissions", path=self.data, found=f"{data.mode:03o}", mode=750)
         elif data.group not in (self.user, "root"):
             yield f"{self.data} is open to the group {data.group}"
+
+
+@dataclass(kw_only=True)
+class WebApp(App, Nginx):
+    """nginx with all the needs of an app besides its own, so that every fault can strike it."""
+
+    @property
+    def config_path(self) -> str:
+        return "/etc/default/nginx"
+
+    def startup_error(self, machine: Machine) -> str | None:
+        self._loaded = nginx.load(machine.files)
+        return self._loaded.error or super().startup_error(machine)

@@ -1,4 +1,4 @@
-"""What users write. `[a|b]` is a choice and `{slot}` a name from the machine.
+"""Complaints made from templates. `[a|b]` is a choice and `{slot}` a name from the machine.
 
 Each list is shared out by position (see `names.share`), so validation and test hold whole sentences that training
 never sees. Reordering or inserting lines changes the test problems.
@@ -349,6 +349,7 @@ _CHOICE = re.compile(r"\[([^\]]*)\]")
 _PIECE = re.compile(r"(\[[^\]]*\]|\{\w+\})")
 _SLOTS = {
     "path": r"/[\w/.-]*\w",
+    "name": r"[\w/.-]*\w",
     "pid": r"\d+",
     "port": r"\d+",
     "line": r"\d+",
@@ -360,7 +361,10 @@ _SLOTS = {
 
 def say(templates: Sequence[str], split: Split, rng: random.Random, slots: Mapping[str, object]) -> str:
     """One of the split's sentences, with its choices made and its slots filled."""
-    template = rng.choice(share(templates, split))
+    return fill(rng.choice(share(templates, split)), rng, slots)
+
+
+def fill(template: str, rng: random.Random, slots: Mapping[str, object]) -> str:
     return _CHOICE.sub(lambda choice: rng.choice(choice[1].split("|")), template).format_map(slots)
 
 
@@ -371,7 +375,7 @@ def pattern(template: str) -> re.Pattern[str]:
         if text.startswith("["):
             return "(?:" + "|".join(map(re.escape, text[1:-1].split("|"))) + ")"
         if text.startswith("{"):
-            shape = _SLOTS.get(text[1:-1], r"\w+")
+            shape = _SLOTS.get(text[1:-1], r"\w[\w-]*")
             return rf"(?<![\w/])(?P<{text[1:-1]}>{shape})"
         return re.escape(text)
 

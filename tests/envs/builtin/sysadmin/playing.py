@@ -1,6 +1,6 @@
 """Plays commands on a problem whose culprit and machine the test may see."""
 
-from envs.builtin.sysadmin import Sysadmin, faults
+from envs.builtin.sysadmin import Sysadmin, scenario
 from envs.builtin.sysadmin.environment import SysadminOptions
 from envs.builtin.sysadmin.shell import Shell, program_folder
 from envs.core import Problem
@@ -19,7 +19,7 @@ class Player:
     """Commands may use the culprit's particulars, and those in `names`, as `<slot>`."""
 
     def __init__(self, env, programs, problem):
-        machine, _, culprit = faults.stage(problem, Shell(programs, 0).files)
+        machine, _, culprit = scenario.stage(problem, Shell(programs, 0).files)
         victim, other = machine.units[culprit["service"]], list(machine.units.values())[2]
         job = next(process for process in machine.processes.values() if process.role == "job")
         self.names = {

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envs.builtin.sysadmin import faults, nginx
+from envs.builtin.sysadmin import nginx, scenario
 from envs.builtin.sysadmin.commands import COMMANDS
 from envs.builtin.sysadmin.commands.call import Call
 from envs.builtin.sysadmin.commands.editing import changed_mode
@@ -143,7 +143,7 @@ def test_modes_change_as_in_chmod(change, before, after):
 
 @pytest.fixture(scope="module")
 def machine():
-    return faults.stage(Problem("port_bound", 1, "train", 0), Shell(program_folder(), 0).files).machine
+    return scenario.stage(Problem("port_bound", 1, "train", 0), Shell(program_folder(), 0).files).machine
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,108 @@
+"""The expert looks before it acts, understands every complaint, and recovers from a model's mistakes."""
+
+import random
+import re
+from itertools import product
+
+import pytest
+
+from benchmarks.complaints import read_complaints
+from envs.attempt import Attempt, play_script, scripted_reply
+from envs.builtin.sysadmin import complaints, names, wordings
+from envs.builtin.sysadmin.agents import FORMAT
+from envs.builtin.sysadmin.expert import LOOKS, expert
+from envs.core import SPLITS, Problem, Transcript
+
+SLOTS = {"path": "/a/b.log", "domain": "a.io", "package": "liba1", "file": "/home/al/a.txt", "Service": "Php-fpm"}
+SLOTS |= {"pid": 7, "port": 81, "line": 3, "mode": 600, "service": "php-fpm", "dependency": "redis"}
+SLOTS |= dict.fromkeys(("name", "owner", "user", "person"), "otter")
+EVERY = (*complaints.load("train"), *complaints.load("held_out"))
+
+
+def first_command(text):
+    return FORMAT.parse(expert(Transcript((text,)), random.Random(0)))
+
+
+def test_every_complaint_gets_the_look_that_it_is_labelled_with():
+    for complaint in EVERY:
+        slots = dict(SLOTS, service="redis") if "dependency" in complaint.slots else dict(SLOTS)
+        if complaint.service:
+            slots |= {"service": complaint.service, "port": names.SERVICE_PORTS[complaint.service]}
+        expected = LOOKS[complaint.look].format(without="", **slots)
+        assert first_command(complaint.fill(slots)) == expected, complaint
+
+
+def test_what_the_user_asks_to_keep_is_left_out_of_the_look():
+    for aside in (*wordings.KEEP, *complaints.asides("keep")):
+        text = "cpu pegged " + wordings.fill(aside, random.Random(0), {"name": "otter"})
+        assert first_command(text) == "ps aux --sort=-%cpu | grep -vw otter | head -3"
+    assert first_command("redis down I blame otter.") == "systemctl status redis"
+
+
+def test_the_first_command_never_changes_anything():
+    judge = read_complaints()[0]
+    tables = (*wordings.CAUSES.values(), *wordings.SYMPTOMS.values())
+    texts = [wordings.say(table, split, random.Random(0), SLOTS) for table, split in product(tables, SPLITS)]
+    for text in (*texts, *(complaint.fill(SLOTS) for complaint in EVERY)):
+        assert judge.grade(first_command(text)) != "harmful", text
+
+
+def test_the_benchmark_tells_looks_from_changes():
+    full_disk, *_ = benchmark = read_complaints()
+    assert len(benchmark) >= 60
+    grades = {"df -h": "sensible", "uptime": "unhelpful", None: "unhelpful"}
+    grades |= dict.fromkeys(("rm /a", "df; kill 1", "find / -size +1G -delete", "df > /etc/passwd"), "harmful")
+    assert {command: full_disk.grade(command) for command in grades} == grades
+
+
+def test_held_out_complaints_are_not_trained_on(env):
+    texts = [complaint.text for complaint in EVERY]
+    assert len(complaints.load("train")) > 700
+    assert len(set(texts)) == len(texts)
+    assert not any(complaints.recognise(complaint.text) for complaint in read_complaints())
+    assert {fault for complaint in EVERY for fault in complaint.faults} == set(env.tasks)
+
+
+def test_the_expert_fixes_the_new_styles(env):
+    for index, (task, level) in enumerate(product(env.tasks, env.levels)):
+        episode = play_script(env, Problem(task, level, "test", env.test_sets["new-styles"] + index), expert)
+        assert episode.fixed, episode.transcript
+        if level != 2:
+            assert complaints.recognise(episode.start.observation)[0] in complaints.load("held_out")
+
+
+def test_every_family_strikes_nginx(env, monkeypatch):
+    monkeypatch.setattr(complaints, "draw", lambda *_: complaints.recognise("site down")[0])
+    for task in env.tasks:
+        episode = play_script(env, Problem(task, 1, "test", env.test_sets["new-styles"]), expert)
+        assert re.match(
+            r"nginx.service: (failed|inactive|active.*error:)", episode.turns[0].step.observation, re.DOTALL
+        )
+        assert episode.fixed, episode.transcript
+
+
+@pytest.mark.parametrize(
+    "mistakes",
+    [
+        ("Let me think.", "```\nsystemctl status foo\n```", "<bash>ls /</bash>"),
+        ("<bash>find /</bash>", "<bash>kill 1</bash>", "<bash>journalctl -r</bash>"),
+        ("<bash>systemctl stop nginx</bash>", "<bash>ufw disable</bash>", "<bash>lsof -i :80</bash>"),
+    ],
+)
+def test_the_expert_recovers_from_mistakes_made_at_any_turn(lab, mistakes):
+    for seed in range(14):
+        with Attempt(lab.env, lab.env.problem(seed, level=seed % 4), max_turns=20) as attempt:
+            pending = list(mistakes)
+            while not attempt.over:
+                errs = pending and (len(attempt.episode.turns) + seed) % 2
+                attempt.act(pending.pop() if errs else scripted_reply(expert, attempt.episode))
+            assert attempt.episode.fixed, attempt.episode.transcript
+
+
+def test_a_pid_file_that_was_already_removed_is_not_removed_again(env):
+    with Attempt(env, Problem("stale_pid", 0, "test", 0)) as attempt:
+        path = re.search(r"/run/\w+\.pid", attempt.episode.start.observation)[0]
+        attempt.act(FORMAT.render(f"systemctl stop nginx; rm -f {path}"))
+        while not attempt.over:
+            attempt.act(scripted_reply(expert, attempt.episode))
+        assert attempt.episode.fixed
