@@ -1,5 +1,10 @@
-"""The check: is an environment worth training on?"""
+"""The check: is an environment worth training on?
 
-from envs.check.conclusions import CheckReport, check
+`probes` plays scripted agents within a budget. `rewards`, `constant` and `leaks` look for faults in what was played,
+`table` says what is taken to be true of the environment, and `conclusions` puts the report together.
+"""
 
-__all__ = ["CheckReport", "check"]
+from envs.check.conclusions import SECONDS, check
+from envs.check.report import CheckReport
+
+__all__ = ["SECONDS", "CheckReport", "check"]

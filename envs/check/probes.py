@@ -1,59 +1,95 @@
-"""Plays the check's agents within a budget of requests. `envs.check` draws the conclusions."""
+"""Plays the check's agents within a budget of requests and seconds. The other modules draw the conclusions."""
 
 from __future__ import annotations
 
 import random
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Literal
 
+from tenacity import RetryCallState, Retrying, retry_if_exception_type
+
 from envs.attempt import Attempt, scripted_reply
 from envs.core import End, Environment, Episode, Problem, Script, Transcript, key_of
-from envs.errors import BadInput, EnvironmentCrash, Outage
+from envs.errors import BadInput, EnvironmentCrash, InvalidAction, Outage
 from envs.random_actions import nonsense_script, random_script
 
-MAX_REQUESTS = 400
-"""Resets and steps, all told. A request that an outage takes counts too."""
+MAX_REQUESTS = 700
+"""Resets and steps on a server, all told. A request that an outage takes counts too."""
 LONG_EPISODE = 64
 
-_MAX_TURNS = 24
+_IN_PROCESS_FACTOR = 4
+_MOST_RANDOM_EPISODES = 300
+_ROUNDS_SHARE = 0.55
+"""The share of a server's budget after which no round begins. The rest is for following up what the rounds show."""
+_COMPARED_TURNS = 24
+_LONGEST_ON_A_SERVER = 200
+_LONGEST_IN_PROCESS = 1000
 _ROUNDS = 6
 _SEEDS = 4
-_PATIENCE_SECONDS = 90
 _OUTAGE_WAITS = (0.2, 1.0, 3.0)
+_SECONDS_BETWEEN_REPORTS = 2
+
+
+class BudgetSpent(Exception):
+    """The time or the requests ran out. Whatever has been played still counts."""
 
 
 class Probes:
     """Episodes by agent, in `played`. The agents of one round share a problem, so their rewards can be compared."""
 
-    def __init__(self, env: Environment) -> None:
+    def __init__(
+        self,
+        env: Environment,
+        seconds: float,
+        say: Callable[[str], None] | None = None,
+        interrupt: Callable[[], None] | None = None,
+    ) -> None:
         self.env = env
-        self.turns = min(env.max_turns, _MAX_TURNS if env.remote else LONG_EPISODE)
+        self.turns = min(env.max_turns, _COMPARED_TURNS if env.remote else LONG_EPISODE)
+        """Where the episodes of a round are cut."""
+        self.longest = _LONGEST_ON_A_SERVER if env.remote else _LONGEST_IN_PROCESS
         self.played: dict[str, list[Episode]] = defaultdict(list)
+        self.begun: list[Episode] = []
+        """Every episode, also those that were played for their start alone or that the budget cut short."""
         self.step_seconds: list[float] = []
         self.requests = 0
-        self._limit = MAX_REQUESTS if env.remote else 4 * MAX_REQUESTS
-        self._deadline = time.monotonic() + _PATIENCE_SECONDS
-        self._random = env.scripts.get("random") or random_script(env.action_format, env.instructions)
+        self.out_of_time = False
+        self.draw = random_script(env.action_format, env.instructions)
+        """Draws from the action format alone. An environment's own `random` may cost a request a draw."""
+        self.random = env.scripts.get("random") or self.draw
         self._nonsense = nonsense_script(env.action_format, env.instructions)
+        self._limit = MAX_REQUESTS if env.remote else _IN_PROCESS_FACTOR * MAX_REQUESTS
+        self._budget_seconds, self._say, self._interrupt = seconds, say, interrupt
+        self._began = self._last_report = time.monotonic()
         self._kinds = [(task, level) for level in env.levels for task in env.tasks_in("train", level)]
         if not self._kinds:
             raise BadInput(f"{env.name} has no training problems at any level.")
 
     @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
     def episodes(self) -> list[Episode]:
         return [episode for episodes in self.played.values() for episode in episodes]
 
+    def is_whole(self, episode: Episode) -> bool:
+        """Whether the episode ran as long as it would in training, rather than being cut by the check."""
+        return episode.end is End.DONE or len(episode.turns) >= self.env.turn_limit(episode.problem)
+
     def problem(self, index: int) -> Problem:
         """Problems spread over the levels and tasks, from the first to the last."""
-        task, level = self._kinds[(index * max(1, len(self._kinds) // _ROUNDS)) % len(self._kinds)]
+        stride = max(1, len(self._kinds) // _ROUNDS)
+        laps, position = divmod(index * stride, len(self._kinds))
+        task, level = self._kinds[(position + laps * (stride > 1)) % len(self._kinds)]
         return Problem(task, level, "train", index)
 
     def starts(self, problems: Sequence[Problem]) -> list[str]:
-        return [self._play(problem, self._random, 0, turns=0).start.observation for problem in problems]
+        return [self.play(problem, self.random, 0, turns=0).start.observation for problem in problems]
 
     def seeds(self) -> list[Problem]:
         """Problems that differ by their seed alone."""
@@ -64,89 +100,128 @@ class Probes:
         """Whether problems that look alike answer the same moves differently, as with a secret number to guess."""
         scripts = [self.env.scripts["expert"]] if "expert" in self.env.scripts else []
         turns = min(self.turns, 8)
-        scripts += [self._random] * (18 // (turns + 1))
-        first, *others = problems
+        scripts += [self.random] * (18 // (turns + 1))
+        (first, *others), before = problems, self.requests
         for key, script in enumerate(scripts):
-            episode = self._play(first, script, key, turns)
+            episode = self.play(first, script, key, turns)
             for other in others:
                 twin = self._again(episode, other)
                 if _trajectory(twin) == _trajectory(episode):
                     continue
                 if all(_trajectory(self._again(one, one.problem)) == _trajectory(one) for one in (episode, twin)):
                     return "seeded"
-                if _rewards(twin) != _rewards(episode):
+                if accepted_rewards(twin) != accepted_rewards(episode):
                     return "unseeded"
                 break  # Only the text differs, and whatever the seed: it holds the time, or an id.
-            if self.requests > self._limit / 4:
+            if self.requests - before > self._limit / 12:
                 break
         return None
 
     def _again(self, episode: Episode, problem: Problem) -> Episode:
-        return self._play(problem, _replaying(episode.transcript.replies), episode.key, len(episode.turns))
+        return self.play(problem, self.replaying(episode.transcript.replies), episode.key, len(episode.turns))
 
     def rounds(self) -> None:
+        """Every agent on each of a few problems."""
         for index in range(_ROUNDS):
-            if index and not self._affords(6):
+            per_round = self.requests / index if index else 0
+            if self.requests + per_round > self._limit * _ROUNDS_SHARE:
+                return
+            if index > 1 and self.seconds > self._budget_seconds * _ROUNDS_SHARE:
                 return
             problem = self.problem(index)
-            agents = [("random", self._random), ("random", self._random), ("constant", self._constant)]
+            agents = [("random", self.random), ("random", self.random), ("constant", self._constant)]
             agents += [("nonsense", self._nonsense)] if self._nonsense else []
             agents += [("expert", self.env.scripts["expert"])] if "expert" in self.env.scripts else []
-            episodes = [self._record(agent, problem, script) for agent, script in agents]
+            episodes = [self._record(agent, problem, script, self.turns) for agent, script in agents]
             for replies in _paying_prefixes(episodes, self.turns, self.env.returns):
-                self._record("repeating", problem, _replaying(replies))
+                self._record("repeating", problem, self.replaying(replies), self.turns)
 
     def explore(self) -> bool:
-        """One more random episode, in search of a rare reward. False when the budget is spent."""
-        if not self._affords(1):
-            return False
-        problems = list(dict.fromkeys(episode.problem for episode in self.played["random"]))
-        self._record("random", problems[len(self.played["random"]) % len(problems)], self._random)
-        return True
+        """Half as many random episodes again, played to their end, in search of a rare reward. False after enough."""
+        played = self.played["random"]
+        problems = list(dict.fromkeys(episode.problem for episode in played))
+        whole, count = sum(map(self.is_whole, played)), min(len(played) // 2, _MOST_RANDOM_EPISODES - len(played))
+        for index in range(whole, whole + count):
+            # Three in a row share a problem, so that even a few long episodes can be compared.
+            problem = problems[index // 3 % len(problems)]
+            self._record("random", problem, self.random, min(self.env.max_turns, self.longest))
+        return count > 0
 
-    def ending_turn(self) -> int | None:
-        """The turn on which the environment ends a random episode that is left to run on, if it does."""
-        with suppress(EnvironmentCrash):  # past its own turn limit, an environment owes us nothing
-            turns = LONG_EPISODE if self.env.remote else max(LONG_EPISODE, min(self.env.max_turns, 1000))
-            episode = self._play(self.problem(0), self._random, 0, turns)
-            return len(episode.turns) if episode.end is End.DONE else None
+    def long_episode(self) -> Episode | None:
+        """A random episode that is left to run on, to see whether the environment ends it."""
+        with suppress(EnvironmentCrash):  # Past its own turn limit, an environment need not work.
+            turns = max(LONG_EPISODE, min(self.env.max_turns, self.longest))
+            longest = max((episode.problem for episode in self.episodes), key=self.env.turn_limit)
+            return self.play(longest, self.random, 0, turns)
         return None
 
-    def _affords(self, episodes: int) -> bool:
-        seen = self.episodes
-        reserve = 0 if any(episode.end is End.DONE for episode in seen) else LONG_EPISODE + 1
-        return self.requests + episodes * (self.turns + 1) + reserve <= self._limit and (
-            time.monotonic() < self._deadline
-        )
+    def replaying(self, replies: Sequence[str]) -> Script:
+        """Plays `replies`, then the last of them for ever. A move that is not legal gives way to a random one."""
+
+        def script(transcript: Transcript, rng: random.Random) -> str:
+            reply = replies[min(len(transcript.replies), len(replies) - 1)]
+            return reply if self._is_legal(reply, transcript) else self.random(transcript, rng)
+
+        return script
+
+    def _is_legal(self, reply: str, transcript: Transcript) -> bool:
+        if not transcript.legal:
+            return True
+        try:
+            action = self.env.action_format.parse(reply)
+        except InvalidAction:
+            return False
+        fields = action if isinstance(action, dict) else {self.env.action_format.field: action}
+        return all(fields[name] in values for name, values in transcript.legal.items() if values and name in fields)
 
     def _constant(self, transcript: Transcript, rng: random.Random) -> str:
-        return transcript.replies[0] if transcript.replies else self._random(transcript, rng)
+        return (self.replaying(transcript.replies[:1]) if transcript.replies else self.random)(transcript, rng)
 
-    def _record(self, agent: str, problem: Problem, script: Script) -> Episode:
-        episode = self._play(problem, script, key_of(agent, len(self.played[agent])), self.turns)
+    def _record(self, agent: str, problem: Problem, script: Script, turns: int) -> Episode:
+        episode = self.play(problem, script, key_of(agent, len(self.played[agent])), turns)
         self.played[agent].append(episode)
         return episode
 
-    def _play(self, problem: Problem, script: Script, key: int, turns: int) -> Episode:
-        for wait in _OUTAGE_WAITS:
-            try:
-                return self._attempt(problem, script, key, turns)
-            except Outage as outage:
-                if self.requests + turns >= self._limit:
-                    raise
-                time.sleep(min(outage.retry_after or wait, 30))
-        return self._attempt(problem, script, key, turns)
+    def play(self, problem: Problem, script: Script, key: int, turns: int) -> Episode:
+        """One episode, played again if an outage takes it. Raises BudgetSpent rather than go over the budget."""
+        retrying = Retrying(
+            retry=retry_if_exception_type(Outage),
+            wait=_outage_wait,
+            stop=lambda state: state.attempt_number > len(_OUTAGE_WAITS),
+            reraise=True,
+        )
+        return retrying(self._attempt, problem, script, key, turns)
 
     def _attempt(self, problem: Problem, script: Script, key: int, turns: int) -> Episode:
-        self.requests += 1
+        self._spend()
         with Attempt(self.env, problem, key, turns) as attempt:
+            self.begun.append(attempt.episode)
             while turns and not attempt.over:
+                self._spend()
                 reply = scripted_reply(script, attempt.episode)
-                self.requests += 1
                 began = time.perf_counter()
                 if attempt.act(reply).valid:
                     self.step_seconds.append(time.perf_counter() - began)
             return attempt.episode
+
+    def _spend(self) -> None:
+        """Counts one request. However slow the environment, the first reset and step are always allowed."""
+        if self._interrupt:
+            self._interrupt()
+        self.out_of_time = self.seconds > self._budget_seconds and any(episode.turns for episode in self.begun)
+        if self.out_of_time or self.requests >= self._limit:
+            raise BudgetSpent
+        self.requests += 1
+        if self._say and time.monotonic() - self._last_report >= _SECONDS_BETWEEN_REPORTS:
+            self._last_report = time.monotonic()
+            used = f"{self.seconds:.0f} of at most {self._budget_seconds:.0f} s"
+            self._say(f"Checking the rewards: {len(self.begun)} episodes, {used}.")
+
+
+def _outage_wait(state: RetryCallState) -> float:
+    outage = state.outcome.exception() if state.outcome else None
+    asked = outage.retry_after if isinstance(outage, Outage) else None
+    return min(asked or _OUTAGE_WAITS[min(state.attempt_number, len(_OUTAGE_WAITS)) - 1], 30)
 
 
 def gains(episode: Episode, returns: str) -> list[float]:
@@ -159,21 +234,16 @@ def gains(episode: Episode, returns: str) -> list[float]:
     return [after - before for before, after in pairwise(scores)]
 
 
-def _rewards(episode: Episode) -> list[float]:
+def accepted_rewards(episode: Episode) -> list[float]:
     return [turn.step.reward for turn in episode.turns if turn.valid]
 
 
 def _trajectory(episode: Episode) -> tuple[Transcript, list[float]]:
-    return episode.transcript, _rewards(episode)
-
-
-def _replaying(replies: Sequence[str]) -> Script:
-    """Plays `replies`, then the last of them for ever."""
-    return lambda transcript, rng: replies[min(len(transcript.replies), len(replies) - 1)]
+    return episode.transcript, accepted_rewards(episode)
 
 
 def _paying_prefixes(episodes: Sequence[Episode], turns: int, returns: str) -> list[tuple[str, ...]]:
-    """The shortest ways to the largest and the smallest reward seen. The first is often a prize, the second a wage."""
+    """The shortest ways to the largest reward seen, often a prize, and to the smallest, often paid on every turn."""
     ways: dict[float, tuple[str, ...]] = {}
     for episode in episodes:
         for index, gain in enumerate(gains(episode, returns)[: max(0, turns - 2)]):

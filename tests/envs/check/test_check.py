@@ -110,7 +110,7 @@ def test_the_report_describes_the_environment():
 
 
 def test_the_check_is_repeatable():
-    first, second = (report_on(Parity).model_dump(exclude={"latency_ms"}) for _ in range(2))
+    first, second = (report_on(Parity).model_dump(exclude={"latency_ms", "seconds"}) for _ in range(2))
     assert first == second
 
 
@@ -149,8 +149,8 @@ def test_when_everything_is_refused_the_refusal_is_quoted():
         def step(self, action):
             raise InvalidAction("Send a ticket id.")
 
-    assert list(found := warnings_of(Closed)) == ["flat_reward"]
-    assert "Send a ticket id." in found["flat_reward"]
+    assert list(found := warnings_of(Closed)) == ["mostly_refused"]
+    assert "Send a ticket id." in found["mostly_refused"]
 
 
 def test_never_ends():
