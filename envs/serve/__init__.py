@@ -49,4 +49,5 @@ def make_server(
     config = uvicorn.Config(
         app, log_level="warning", ws_max_size=MAX_REQUEST_BYTES, ws_ping_timeout=None, timeout_graceful_shutdown=3
     )
+    config.load()
     return uvicorn.Server(config)

@@ -27,13 +27,14 @@ class NoSuchEpisode(GymdeckError):
 class ServedEpisode:
     """A session on a thread of its own, so a slow step delays nobody else and a SQLite connection stays at home."""
 
-    def __init__(self, env: Environment, problem: Problem, turn_limit: int | None) -> None:
+    def __init__(self, env: Environment, problem: Problem, ends_at_limit: bool) -> None:
         self.id = uuid.uuid4().hex
         self.steps = 0
         self.over = False
         self.used_at = time.monotonic()
-        self._env, self._turn_limit = env, turn_limit
-        self._scenario = wire.scenario_id(env, problem.task, problem.split)
+        self._env, self._turn_limit, self._ends_at_limit = env, env.turn_limit(problem), ends_at_limit
+        # Where the task is the answer, naming it would give the answer away.
+        self._scenario = None if env.tasks_are_answers else wire.scenario_id(env, problem.task, problem.split)
         self._thread = ThreadPoolExecutor(1, "episode")
         try:
             self._session = self._result(self._thread.submit(env.open, problem))
@@ -57,14 +58,14 @@ class ServedEpisode:
     def _step(self, data: Any) -> dict[str, Any]:
         step = self._session.step(wire.action_from(self._env.action_format, data))
         self.steps += 1
-        if self.steps == self._turn_limit and not step.done:
+        if self._ends_at_limit and self.steps == self._turn_limit and not step.done:
             step = replace(step, done=True, reason="max_turns")
         if step.done:
             self.close()
         return self._observation(step)
 
     def _observation(self, step: Step) -> dict[str, Any]:
-        return wire.observation_of(step, self.id, self._scenario)
+        return wire.observation_of(step, self.id, self._scenario, self._turn_limit)
 
     def _run(self, work: Callable[[Any], _T], data: Any) -> _T:
         over = BadInput("The episode is over. Reset to start another.")
@@ -114,8 +115,7 @@ class Episodes:
 
     def start(self, arguments: Mapping[str, Any], over_http: bool) -> ServedEpisode:
         # A script loops until `done`. Over a socket, the client's own turn limit decides, as it would in process.
-        turn_limit = self._env.max_turns if over_http else None
-        episode = ServedEpisode(self._env, wire.problem_from(self._env, arguments), turn_limit)
+        episode = ServedEpisode(self._env, wire.problem_from(self._env, arguments), ends_at_limit=over_http)
         with self._lock:
             if over_http:
                 if len(self._evictable) >= self._capacity:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping
+from itertools import product
 from typing import Any, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
@@ -51,7 +52,23 @@ def describe(env: Environment, max_sessions: int) -> dict[str, Any]:
         "caveats": env.caveats,
         "action_format": describe_format(env.action_format),
         "random_agent": "random" in env.scripts,
+        "source_hash": env.source_hash,
+        "problem_counts": _problem_counts(env),
+        "quick_lengths": env.quick_lengths,
+        "test_sets": env.test_sets,
+        "has_instructions": env.has_instructions,
+        "tasks_are_answers": env.tasks_are_answers,
     }
+
+
+def _problem_counts(env: Environment) -> dict[Split, dict[int, dict[str, int]]]:
+    """By split, level and task, where the number is finite."""
+    counts: dict[Split, dict[int, dict[str, int]]] = {}
+    for split, level in product(SPLITS, env.levels):
+        for task in env.tasks_in(split, level):
+            if (count := env.problem_count(split, level, task)) is not None:
+                counts.setdefault(split, {}).setdefault(level, {})[task] = count
+    return counts
 
 
 def scenarios(env: Environment) -> dict[str, list[str]]:
@@ -81,6 +98,7 @@ class _Reset(BaseModel):
 class _Seen(BaseModel):
     observations: tuple[str, ...]
     replies: tuple[str, ...] = ()
+    legal: dict[str, list[Any]] = {}
     seed: int = 0
 
 
@@ -97,7 +115,7 @@ def transcript_from(body: Mapping[str, Any]) -> tuple[Transcript, int]:
     seen = _parsed(_Seen, body)
     if len(seen.observations) != len(seen.replies) + 1:
         raise BadInput("There must be one more observation than there are replies.")
-    return Transcript(seen.observations, seen.replies), seen.seed
+    return Transcript(seen.observations, seen.replies, seen.legal), seen.seed
 
 
 def problem_from(env: Environment, arguments: Mapping[str, Any]) -> Problem:
@@ -138,7 +156,7 @@ def unwrapped(action_format: ActionFormat, body: Mapping[str, Any]) -> Any:
     return inner if isinstance(inner, Mapping) and flat.keys() == {"action"} and inner.keys() & own.keys() else flat
 
 
-def observation_of(step: Step, episode_id: str, scenario: str) -> dict[str, Any]:
+def observation_of(step: Step, episode_id: str, scenario: str | None, max_turns: int) -> dict[str, Any]:
     metadata = {
         "episode_id": episode_id,
         "scenario_id": scenario,
@@ -147,5 +165,7 @@ def observation_of(step: Step, episode_id: str, scenario: str) -> dict[str, Any]
         "termination_reason": (step.reason or "done") if step.done else None,
         "parts": dict(step.parts),
         "measures": dict(step.measures),
+        "legal": {name: list(values) for name, values in step.legal.items()},
+        "max_turns": max_turns,
     }
     return {**step.fields, "output": step.observation, "reward": step.reward, "done": step.done, "metadata": metadata}

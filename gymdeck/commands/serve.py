@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     from envs.serve import IDLE_SECONDS, MAX_SESSIONS
 
     parser.epilog = "With GYMDECK_SERVE_TOKEN set, clients must send it as a bearer token."
-    parser.add_argument("env", metavar="ENV", help="A built-in's name, or file.py:Class")
+    parser.add_argument("env", metavar="ENV", help="Any environment but a server, as for `gymdeck check`")
     parser.add_argument("--host", default="127.0.0.1", help="Default: %(default)s, this machine only")
     parser.add_argument("--port", type=int, default=8000, help="Default: %(default)s. 0 takes any free port")
     parser.add_argument(
@@ -36,17 +36,24 @@ def run(args: argparse.Namespace) -> int:
 
     if args.max_sessions < 1 or not 0 < args.idle_seconds < math.inf:
         raise BadInput("--max-sessions and --idle-seconds must be above 0.")
+    if not 0 <= args.port < 2**16:
+        raise BadInput(f"There is no port {args.port}. Choose another --port, from 0 to 65535.")
     if registry.kind_of(args.env) == "url":
-        raise BadInput("That is a server already. Give a built-in's name, or file.py:Class.")
+        raise BadInput("That is a server already. Give a built-in's name, file.py:Class, a table or gym:ID.")
     token = os.environ.get("GYMDECK_SERVE_TOKEN", "").strip() or None
     _allow_more_open_files()
-    with closing(open_env(args)) as env, serve.listen(args.host, args.port) as listener:
-        host, port = listener.getsockname()[:2]
-        if not token and not ipaddress.ip_address(host).is_loopback:
-            say("Anyone who can reach this port can use the environment. Set GYMDECK_SERVE_TOKEN to require a token.")
-        line = safe(f"Serving {env.name} at http://{f'[{host}]' if ':' in host else host}:{port} (Ctrl+C stops it)")
-        server = serve.make_server(env, args.max_sessions, args.idle_seconds, token, lambda: print(line, flush=True))
-        with suppress(KeyboardInterrupt):
+    announcement = ""
+    with closing(open_env(args)) as env:
+        # Building the server takes seconds, and a client that finds the port open expects an answer.
+        server = serve.make_server(
+            env, args.max_sessions, args.idle_seconds, token, lambda: print(announcement, flush=True)
+        )
+        with serve.listen(args.host, args.port) as listener, suppress(KeyboardInterrupt):
+            host, port = listener.getsockname()[:2]
+            if not token and not ipaddress.ip_address(host).is_loopback:
+                say("Anyone who can reach this port can play. Set GYMDECK_SERVE_TOKEN to require a token.")
+            url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+            announcement = safe(f"Serving {env.name} at {url} (Ctrl+C stops it)")
             server.run(sockets=[listener])
     return 0
 

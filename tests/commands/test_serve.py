@@ -2,10 +2,12 @@ import re
 import signal
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import requests
 
+from envs import serve
 from gymdeck.cli import main
 from tests.envs.toys import HERE
 
@@ -25,6 +27,13 @@ def test_it_serves_on_loopback_until_interrupted():
             assert process.wait(60) == 0
         finally:
             process.kill()
+
+
+def test_the_port_opens_only_once_the_server_is_built(monkeypatch):
+    order = []
+    monkeypatch.setattr(serve, "make_server", lambda *given: order.append("built") or Mock())
+    monkeypatch.setattr(serve, "listen", lambda *given, real=serve.listen: order.append("opened") or real(*given))
+    assert main(["serve", "payments", "--port", "0"]) == 0 and order == ["built", "opened"]
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch, capsys):
