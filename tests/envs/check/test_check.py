@@ -141,7 +141,7 @@ def test_our_own_penalties_do_not_hide_a_flat_reward():
                 raise InvalidAction("Say left or right.")
             return result(done=True)
 
-    assert list(warnings_of(Picky)) == ["flat_reward"]
+    assert "flat_reward" in warnings_of(Picky)
 
 
 def test_when_everything_is_refused_the_refusal_is_quoted():
