@@ -66,7 +66,7 @@ _PLAIN_FINDINGS = (
     (r"^([\w-]+)\.service failed$", "systemctl status {}"),
     (r"^(\S+) EXPIRED ", "certbot -d {}"),
     (r"^(lib\w+) not installed$", "apt install {}"),
-    (r"^Status: inactive$", "ufw enable"),
+    (r"^(?:Status: inactive|Firewall stopped)$", "ufw enable"),
 )
 """Lines that mean the same whichever command printed them, and the command that each calls for."""
 
