@@ -172,12 +172,12 @@ def resolve(device: str = "auto", processes: int = 1) -> DeviceType:
         raise BadInput(problem)
     if processes > len(gpus()) > 0:
         raise BadInput(f"processes is {processes}, but this machine has {len(gpus())} GPU(s). Use one process a GPU.")
-    if gpus():
+    if gpus() or (torch_build().rocm and os.path.exists("/dev/kfd")):  # torch calls an AMD card cuda too.
         return "cuda"
     if device == "auto":
         return "cpu"
-    # An AMD card, or a container without nvidia-smi, still has a device that torch calls cuda.
-    if (torch_build().cuda or torch_build().rocm) and not _torch_failure():
+    # A container may have a card and no nvidia-smi.
+    if torch_build().cuda and not _torch_failure():
         return "cuda"
     hidden = " CUDA_VISIBLE_DEVICES may be hiding it." if "CUDA_VISIBLE_DEVICES" in os.environ else ""
     raise BadInput(f"device is cuda, but no NVIDIA GPU was found on this machine.{hidden} {_USE_THE_CPU}")

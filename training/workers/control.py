@@ -16,6 +16,7 @@ from typing import Any
 
 import filelock
 
+from envs import registry
 from envs.errors import BadInput, GymdeckError
 from training.config import RunConfig, validate
 from training.machine import devices, hardware
@@ -81,7 +82,7 @@ def open_root(root: str | Path | None) -> Path:
 
 def _name(config: RunConfig, run_id: str) -> str:
     # Visitors see run names, and must not learn a server's address.
-    label = "server" if servers.kind_of(config.env) == "url" else config.env.rpartition(":")[2].rpartition("/")[2]
+    label = registry.short_name(config.env)
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{re.sub('[^a-z0-9]+', '-', label.lower())[:30]}-{run_id}"
 
 
@@ -99,6 +100,7 @@ def start(
     *,
     run_id: str | None = None,
     in_this_process: bool = False,
+    teacher_key: str | None = None,
 ) -> Run:
     """Starts a worker on a new folder: `out`, or a fresh one in `root`.
 
@@ -121,7 +123,7 @@ def start(
             if not out:
                 shutil.rmtree(folder, ignore_errors=True)
             raise
-        _launch(run, credential, in_this_process)
+        _launch(run, credential, teacher_key, in_this_process)
     return run
 
 
@@ -132,6 +134,7 @@ def resume(
     changes: Mapping[str, Any] | None = None,
     env_changed: bool = False,
     in_this_process: bool = False,
+    teacher_key: str | None = None,
 ) -> Run:
     """Continues a stopped or failed run. `env_changed` accepts that a user's environment file has been edited."""
     config = run.config
@@ -159,18 +162,14 @@ def resume(
         now = time.time()
         again = Status(state="starting", attempt=before.attempt + 1, started=now, heartbeat=now, step=before.step)
         _store(run, again.but(earlier_seconds=before.elapsed_seconds, completed=before.completed))
-        _launch(run, credential, in_this_process)
+        _launch(run, credential, teacher_key, in_this_process)
     return run
 
 
 def _check_source(run: Run, env_changed: bool) -> None:
     record = run.environment or {}
-    if not record.get("source_hash") or servers.kind_of(run.config.env) != "file":
-        return
-    from envs.user.classes import source_hash
-
-    current = source_hash(run.config.env)
-    if current == record["source_hash"]:
+    current = record.get("source_hash") and registry.source_hash(run.config.env, run.config.env_options)
+    if not current or current == record["source_hash"]:
         return
     if not env_changed:
         raise BadInput(
@@ -186,12 +185,12 @@ def _store(run: Run, status: Status) -> None:
     files.write_json(run.path / files.STATUS, status.model_dump())
 
 
-def _launch(run: Run, credential: str | None, in_this_process: bool) -> None:
+def _launch(run: Run, credential: str | None, teacher_key: str | None, in_this_process: bool) -> None:
     """The caller must hold the run's lock. The worker waits for that lock before it writes anything."""
     status = run.stored_status
     try:
         launch.mark_attempt(run)
-        child = None if in_this_process else launch.spawn(run, credential)
+        child = None if in_this_process else launch.spawn(run, credential, teacher_key)
     except OSError as error:
         _store(run, status.but(state="failed", error=f"The worker could not be started: {error}"))
         raise

@@ -14,6 +14,7 @@ from training.runs.reader import Run
 
 WORKER = "training.workers.worker"
 CREDENTIAL = "GYMDECK_ENV_TOKEN"
+TEACHER_KEY = "GYMDECK_TEACHER_KEY"
 
 # The worker runs a user's environment code and third-party trackers, none of which needs the dashboard's secrets.
 _WITHHELD = (CREDENTIAL, "GYMDECK_PASSWORD", "OAUTH_CLIENT_SECRET", "RANK", "LOCAL_RANK", "WORLD_SIZE")
@@ -31,7 +32,7 @@ def _command(run: Run) -> list[str]:
     return [*python, "accelerate.commands.launch", *flags.split(), WORKER, str(run.path)]
 
 
-def _environment(run: Run, credential: str | None) -> dict[str, str]:
+def _environment(run: Run, credential: str | None, teacher_key: str | None = None) -> dict[str, str]:
     inherited = children.environment(run.config.device, run.config.processes)
     variables = {name: value for name, value in inherited.items() if name not in _WITHHELD}
     variables |= {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1", "PYTHONIOENCODING": "utf-8:replace"}
@@ -40,6 +41,8 @@ def _environment(run: Run, credential: str | None) -> dict[str, str]:
         variables = ({"GLOO_SOCKET_IFNAME": loopback} if loopback else {}) | variables
     if credential:
         variables[CREDENTIAL] = credential
+    if teacher_key:
+        variables[TEACHER_KEY] = teacher_key
     return variables
 
 
@@ -48,12 +51,12 @@ def mark_attempt(run: Run) -> None:
     files.append(run.path / files.LOG, line.encode())
 
 
-def spawn(run: Run, credential: str | None) -> subprocess.Popen[bytes]:
+def spawn(run: Run, credential: str | None, teacher_key: str | None = None) -> subprocess.Popen[bytes]:
     """Starts the worker in its own session, writing straight to the log, so that it outlives whatever started it."""
     with (run.path / files.LOG).open("ab") as log:
         return subprocess.Popen(
             _command(run),
-            env=_environment(run, credential),
+            env=_environment(run, credential, teacher_key),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -19,17 +19,9 @@ def _register() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gymdeck" / "live"
 
 
-def kind_of(spec: str) -> str | None:
-    """None for an environment that is not known here, as an old run's may no longer be."""
-    try:
-        return "url" if "://" in spec else registry.kind_of(spec)
-    except BadInput:
-        return None
-
-
 def _address(spec: str) -> tuple[str, int | None] | None:
     """A server's host and port, which are the same for any scheme, any page of it, and a Space's wrapper page."""
-    if kind_of(spec) != "url":
+    if registry.stored_kind(spec) != "url":
         return None
     from envs.remote.net import address
 

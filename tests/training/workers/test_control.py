@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from envs.errors import BadInput
-from envs.user.classes import source_hash
+from envs.registry import source_hash
 from tests.training.workers.helpers import LONG, config, ended, runs_on, until, writer_at
 from training.machine import hardware
 from training.runs import Run, files, list_runs, log, processes
@@ -284,7 +284,7 @@ def test_resuming_after_the_environment_file_changed_needs_a_flag(tmp_path, root
     source = tmp_path / "game.py"
     source.write_text("class Game: ...\n")
     writer = writer_at(root / "mine", env=f"{source}:Game")
-    writer.write_json("environment.json", {"source_hash": source_hash(f"{source}:Game")})
+    writer.write_json("environment.json", {"source_hash": source_hash(f"{source}:Game", {})})
     writer.end("stopped")
     source.write_text("class Game:\n    reward = 2\n")
     with pytest.raises(BadInput, match="--env-changed"):
