@@ -95,8 +95,8 @@ class Viewer:
     def __init__(self, url: str, run: str) -> None:
         self._url, self._run, self._http, self._session = url, run, requests.Session(), secrets.token_hex(8)
         config = self._http.get(f"{url}/config", timeout=120).json()
-        self._handlers = {at["api_name"]: at for at in config["dependencies"]}
-        curves = next(at["id"] for at in config["components"] if at["props"].get("elem_id") == "curves")
+        self._handlers = {listener["api_name"]: listener for listener in config["dependencies"]}
+        curves = next(part["id"] for part in config["components"] if part["props"].get("elem_id") == "curves")
         self._curves = self._handlers["monitor_tick"]["outputs"].index(curves)
         self._seen = ""
         self._held: dict[str, Any] = {"runs": {}}

@@ -20,35 +20,35 @@ from training.runs import remaining_seconds
 
 
 class _Api:
-    def __init__(self, deck: DashboardState, contests: Contests) -> None:
-        self._deck, self._contests = deck, contests
+    def __init__(self, state: DashboardState, contests: Contests) -> None:
+        self._state, self._contests = state, contests
 
-    def _sight(self, viewer: Viewer, run: str) -> Visibility:
-        return Visibility(self._deck.run(run), viewer)
+    def _visibility(self, viewer: Viewer, run: str) -> Visibility:
+        return Visibility(self._state.run(run), viewer)
 
     def start(self, viewer: Viewer, settings: dict, token: str = "") -> str:
         """Starts a run with these settings, named as in a config file, and returns its name."""
-        return self._deck.start(settings, token).name
+        return self._state.start(settings, token).name
 
     def stop(self, viewer: Viewer, run: str = "") -> str:
         """Asks the live run to save a checkpoint and stop, and returns its name at once."""
-        return self._deck.stop(run).name
+        return self._state.stop(run).name
 
     def resume(self, viewer: Viewer, run: str = "", token: str = "") -> str:
         """Continues a stopped or failed run, and returns its name."""
-        found = self._deck.run(run)
+        found = self._state.run(run)
         if token:
-            self._deck.remember(found.config.env, token)
-        self._deck.resume(found)
+            self._state.remember(found.config.env, token)
+        self._state.resume(found)
         return found.name
 
     def runs(self, viewer: Viewer) -> list:
         """Every run, newest first."""
-        return [summary(Visibility(run, viewer)) for run in self._deck.runs.all()]
+        return [summary(Visibility(run, viewer)) for run in self._state.runs.all()]
 
     def status(self, viewer: Viewer, run: str = "") -> dict:
         """Where a run stands, and what is going wrong in it."""
-        visibility = self._sight(viewer, run)
+        visibility = self._visibility(viewer, run)
         found = visibility.run
         return summary(visibility) | {
             "phase": found.status.phase,
@@ -62,27 +62,27 @@ class _Api:
 
     def steps(self, viewer: Viewer, run: str = "", after: int = 0) -> list:
         """The rows of steps.jsonl whose step is above `after`."""
-        return [row.model_dump(mode="json") for row in self._deck.run(run).steps() if row.step > after]
+        return [row.model_dump(mode="json") for row in self._state.run(run).steps() if row.step > after]
 
     def results(self, viewer: Viewer, run: str = "") -> dict:
         """results.json, as far as it has been written."""
-        return self._sight(viewer, run).results()
+        return self._visibility(viewer, run).results()
 
     def log(self, viewer: Viewer, run: str = "") -> str:
         """The end of the log. A visitor gets it only if the owner has shared it."""
-        visibility = self._sight(viewer, run)
+        visibility = self._visibility(viewer, run)
         visibility.require_text()
         return log_text(visibility)
 
     def ask(self, viewer: Viewer, prompt: str, run: str = "") -> dict:
         """The base and the trained model's replies to a prompt, under the prompt that the run was trained with."""
-        subject = self._contests.subject(viewer, self._deck.run(run).name, {})
+        subject = self._contests.subject(viewer, self._state.run(run).name, {})
         *_, sides = self._contests.ask(subject, prompt)
         return subject.shown({side.key: side.text for side in sides} | {"weights": sides[-1].detail})
 
 
-def attach(deck: DashboardState, contests: Contests, events: Events) -> None:
-    api = _Api(deck, contests)
+def attach(state: DashboardState, contests: Contests, events: Events) -> None:
+    api = _Api(state, contests)
     owned: list[Callable[..., Any]] = [api.start, api.stop, api.resume]
     public: list[Callable[..., Any]] = [api.runs, api.status, api.steps, api.results, api.log, api.ask]
     for method in owned + public:
@@ -104,7 +104,7 @@ def _endpoint(method: Callable[..., Any], who: Who, events: Events) -> Callable[
 
     first = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=gr.Request)
     endpoint.__signature__ = signature.replace(parameters=[first, *parameters])  # type: ignore[attr-defined]
-    endpoint.__annotations__ = {at.name: at.annotation for at in (first, *parameters)}
+    endpoint.__annotations__ = {parameter.name: parameter.annotation for parameter in (first, *parameters)}
     endpoint.__annotations__["return"] = signature.return_annotation
     endpoint.__name__, endpoint.__doc__ = method.__name__, method.__doc__
     return endpoint

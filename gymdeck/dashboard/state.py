@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-from gradio.utils import get_upload_folder
 
 from envs import registry
 from envs.core import Environment
@@ -20,6 +17,7 @@ from gymdeck.dashboard.datasets import Datasets
 from gymdeck.dashboard.tabs.demo.games import Games
 from gymdeck.dashboard.visibility import kind_of, short_name
 from gymdeck.dashboard.web.access import Access
+from gymdeck.dashboard.web.gradio_internals import served_folder
 from training.config import RunConfig, presets
 from training.config.names import name_settings
 from training.machine import footprint, hardware
@@ -56,9 +54,8 @@ class DashboardState:
         self.boot_messages: list[str] = []
         self.default_preset = "gpu" if hardware.accelerator() == "cuda" else "quick"
         self._credentials: dict[str, str] = {}
-        os.makedirs(get_upload_folder(), exist_ok=True)
         # Gradio serves a file that is already in its cache without copying it, and merged weights are large.
-        self.downloads = Path(tempfile.mkdtemp(prefix="gymdeck-", dir=get_upload_folder()))
+        self.downloads = Path(tempfile.mkdtemp(prefix="gymdeck-", dir=served_folder()))
 
     def close(self) -> None:
         self.games.close()

@@ -29,11 +29,15 @@ _QUIET = [
 @dataclass
 class Site:
     url: str
-    deck: DashboardState
+    state: DashboardState
+
+    @property
+    def deck(self):
+        return self.state
 
     @property
     def root(self):
-        return self.deck.runs.root
+        return self.state.runs.root
 
     @cached_property
     def config(self):
@@ -42,11 +46,11 @@ class Site:
     @cached_property
     def handlers(self):
         """Everything that a request can run, whether or not the API lists it."""
-        return {at["api_name"]: at for at in self.config["dependencies"] if at["backend_fn"]}
+        return {listener["api_name"]: listener for listener in self.config["dependencies"] if listener["backend_fn"]}
 
     def request(self, name, values=None, session=None, pick=None):
         """The body that the page would send, with `values` (by label) in place of its inputs' first ones."""
-        components = {at["id"]: at["props"] for at in self.config["components"]}
+        components = {component["id"]: component["props"] for component in self.config["components"]}
         inputs = [components[number] for number in self.handlers[name]["inputs"]]
         data = [(values or {}).get(props.get("label"), props.get("value")) for props in inputs]
         body = {"fn_index": self.handlers[name]["id"], "data": data, "event_data": pick and {"pick": pick}}
@@ -73,17 +77,17 @@ class Site:
 @contextmanager
 def serving(root, envs=(), host="127.0.0.1", **environ):
     """Always listens on loopback. `host` is what the dashboard believes it is bound to."""
-    deck = DashboardState(Access(host, environ), root, envs)
-    server = make_server(deck)
+    state = DashboardState(Access(host, environ), root, envs)
+    server = make_server(state)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            yield Site(f"http://127.0.0.1:{listener.getsockname()[1]}", deck)
+            yield Site(f"http://127.0.0.1:{listener.getsockname()[1]}", state)
         finally:
             server.should_exit = True
             thread.join(20)
-            deck.close()
+            state.close()
 
 
 @contextmanager
@@ -105,7 +109,7 @@ def visiting(browser, url, width=1280, height=900, scheme="light"):
     page, faults = context.new_page(), []
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("request", lambda at: at.url.startswith((url, "data:", "blob:")) or faults.append(at.url))
+    page.on("request", lambda sent: sent.url.startswith((url, "data:", "blob:")) or faults.append(sent.url))
     try:
         page.goto(url)
         ready(page)

@@ -71,7 +71,7 @@ def played(root, name, state="finished", steps=40, problems=12, charts=False, **
             skill = 0.35 + 0.6 * step / writer.config.steps
             group = [play(env.problem(step, "train", 0), skill) for _ in range(4)]
             writer.add_episodes("grpo", step, [(0, each) for each in group])
-            fields = {"reward": fmean(at.reward for at in group), "fix_rate": fmean(at.fixed for at in group)}
+            fields = {"reward": fmean(each.reward for each in group), "fix_rate": fmean(each.fixed for each in group)}
             more = {"entropy": 1 - skill, "level": step // 25, "flat_groups": rng.random() / 2, "reply_tokens": 12}
             add_steps(writer, 1, loss=rng.gauss(0, 0.01), parts=group[0].parts, **fields, **more)
         if state == "finished":

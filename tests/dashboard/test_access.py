@@ -87,7 +87,7 @@ def test_every_endpoint_that_changes_or_loads_anything_refuses_a_visitor(public)
         direct = requests.post(f"{public.url}/gradio_api/run/{name}", json=public.request(name, values), timeout=60)
         assert not direct.ok, name
     assert snapshot(public.root) == before
-    assert public.deck.models.loaded is None
+    assert public.state.models.loaded is None
 
 
 def test_a_visitor_sees_curves_and_scores_but_no_address_log_or_transcript(public):
@@ -97,7 +97,7 @@ def test_a_visitor_sees_curves_and_scores_but_no_address_log_or_transcript(publi
     assert "fix_rate" in shown and "base model" in shown
     assert TUNNEL not in shown and "confidential" not in shown and str(TOYS) not in shown
     assert snapshot(public.root) == before
-    assert public.deck.models.loaded is None
+    assert public.state.models.loaded is None
 
 
 def test_the_owner_sees_the_address_and_the_log(public):
@@ -132,7 +132,7 @@ def test_a_visitor_cannot_make_the_demo_contact_a_server_or_run_the_owners_code(
         assert "SmolLM2-135M-Instruct is not loaded" in site.call("demo_ask", pasted)
         assert "sysadmin" in site.call("demo_list_agents", pasted | {"picked": True})
         assert not server.calls
-        assert site.deck.models.loaded is None
+        assert site.state.models.loaded is None
 
 
 def test_gradios_own_file_routes_are_closed(public):
@@ -261,7 +261,7 @@ def test_a_servers_token_reaches_its_worker_and_nothing_else(root, quick_worker,
         assert "Connected to" in shown and token in str(server.calls[-1].headers)
         values |= {"Other settings": "wandb_run_name: leak"}  # This worker raises an error that holds its token.
         shown += site.call("training_preview", values) + site.call("page_start", values)
-        (run,) = site.deck.runs.all()
+        (run,) = site.state.runs.all()
         while Run(run.path).status.live:
             time.sleep(0.05)
         shown += site.call("monitor_tick")

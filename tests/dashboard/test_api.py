@@ -63,7 +63,7 @@ def test_a_visitor_may_ask_the_model_that_was_loaded_for_them_within_a_rate_limi
         client = Client(site.url, verbose=False)
         with pytest.raises(AppError, match="is not loaded"):
             client.predict("hello", api_name="/ask")
-        load_for_visitors(site.deck)
+        load_for_visitors(site.state)
         replies = client.predict("hello", api_name="/ask")
         assert replies["weights"] == "final weights" and replies["trained"] != replies["base"]
         with pytest.raises(AppError, match=f"{ASKS_A_MINUTE} times a minute"):

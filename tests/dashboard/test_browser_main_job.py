@@ -34,7 +34,7 @@ def test_load_a_real_model_train_it_watch_reload_stop_and_ask_it(browser, root, 
         first = points(page, at_least=1)
         seen = points(page, at_least=first + 1)
         expect(status).to_contain_text("GRPO, step")
-        (run,) = site.deck.runs.all()
+        (run,) = site.state.runs.all()
 
         page.reload()
         ready(page)
@@ -89,7 +89,7 @@ def test_mistakes_get_a_clear_message_and_no_traceback(browser, root, tiny_model
         page.get_by_label("Group size").fill("1")
         press(page, "Start")
         expect(message).to_contain_text("group size must be at least 2")
-        assert not site.deck.runs.all()
+        assert not site.state.runs.all()
 
         page.get_by_label("Group size").fill("")
         page.get_by_label("Steps", exact=True).fill("1e5")
@@ -98,7 +98,7 @@ def test_mistakes_get_a_clear_message_and_no_traceback(browser, root, tiny_model
         open_tab(page, "Training")
         press(page, "Start")
         expect(message).to_contain_text("is already running")
-        (run,) = site.deck.runs.all()
+        (run,) = site.state.runs.all()
         assert (run.config.env, run.config.model, run.config.steps) == ("sysadmin", tiny_model, 100_000)
 
         press(page, "Stop")

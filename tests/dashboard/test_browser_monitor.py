@@ -101,7 +101,7 @@ def test_episodes_results_publishing_and_history(browser, root, trained, hub, tm
                 page.locator("#upload").click()
             chooser.value.set_files(data)
             expect(page.locator("#upload-message")).to_contain_text(answer)
-        (kept,) = site.deck.datasets.all().values()
+        (kept,) = site.state.datasets.all().values()
         expect(page.locator("#plan")).to_contain_text(kept.name)
         again = make_config(failed.config.model_dump() | {"warm_start": "sft", "warm_start_from": str(kept)})
         expect(page.locator("#plan pre")).to_have_text(command_for(again))

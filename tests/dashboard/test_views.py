@@ -7,7 +7,6 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
-import gradio as gr
 import pytest
 import requests
 from hypothesis import given, settings
@@ -43,7 +42,7 @@ def held_after(news):
 
     return {
         "outline": news["outline"],
-        "runs": {at["name"]: {key: end(at[key]) for key in ("steps", "warm")} for at in news["runs"]},
+        "runs": {run["name"]: {key: end(run[key]) for key in ("steps", "warm")} for run in news["runs"]},
     }
 
 
@@ -159,19 +158,6 @@ def test_a_quiet_tick_sends_nothing_and_a_damaged_run_breaks_no_other(root):
         assert all(set(update) <= {"__type__", "props"} for update in again)
         assert "has format 2" in site.call("monitor_tick", {"Run": "newer", "Compare with": ["good", "gone"]})
         assert "Deleted torn" in site.call("history_delete", {"doomed": "torn"})
-
-
-def test_gradio_still_has_the_internals_that_keep_an_idle_dashboard_cheap(root, monkeypatch):
-    assert {"sleep_when_free", "progress_update_sleep_when_free"} <= set(vars(gr.Blocks()._queue))
-    samples.begin(root, "good").end("stopped")
-    with serving(root) as site:
-        seen = site.send(site.request("monitor_tick", {"Run": "good"}))[-1]["output"]["data"][2]
-        built, build = [], gr.HTML.__init__
-        monkeypatch.setattr(gr.HTML, "__init__", lambda *args, **more: built.append(build(*args, **more)))
-        site.send(site.request("monitor_tick", {"Run": "good", "seen": seen}))
-        assert not built
-        site.call("episodes_browse", {"Run": "gone"})
-        assert built, "an ordinary handler does rebuild what it skips"
 
 
 def test_check_and_demo_keep_off_a_server_that_a_run_needs(root):

@@ -35,8 +35,8 @@ _OVERRIDES = (
 
 
 class SetupTab:
-    def __init__(self, deck: DashboardState) -> None:
-        self._deck = deck
+    def __init__(self, state: DashboardState) -> None:
+        self._state = state
         with gr.Row():
             with gr.Column(scale=2, min_width=320, elem_classes="card"):
                 self._model_card()
@@ -49,7 +49,7 @@ class SetupTab:
 
     def _model_card(self) -> None:
         heading("1. Model", "Choose one that suits this machine, or type any Hub id or folder.")
-        model = self._deck.config({}).model
+        model = self._state.config({}).model
         self.model = gr.Dropdown(hardware.suggested_models(), value=model, label="Model", allow_custom_value=True)
         with gr.Row(elem_classes="actions"):
             self._load = gr.Button("Load Model")
@@ -59,7 +59,7 @@ class SetupTab:
 
     def _environment_card(self) -> None:
         heading("2. Environment", "Choose a built-in one, or paste the URL of any environment server.")
-        self.env = gr.Radio([*self._deck.envs, SERVER], value=registry.DEFAULT, label="Environment", show_label=False)
+        self.env = gr.Radio([*self._state.envs, SERVER], value=registry.DEFAULT, label="Environment", show_label=False)
         self._about = panel(self._describe(registry.DEFAULT), "env-about")
         self.url = gr.Textbox(label=SERVER, placeholder="http://localhost:8000, a Space's address, or owner/name")
         with gr.Accordion("Token, prompt and options", open=False, elem_classes="fold"):
@@ -104,7 +104,7 @@ class SetupTab:
             env = event.text(self.url)
             if not env:
                 raise BadInput("Paste the server's URL in Setup, or choose a built-in environment there.")
-            if kind_of(self._deck.spec(env)) != "url":
+            if kind_of(self._state.spec(env)) != "url":
                 raise BadInput(f"{env!r} is not a URL. Paste one such as http://localhost:8000.")
             options |= {name: text for name, box in self._overrides.items() if (text := event.text(box))}
         return {"model": event.text(self.model), "env": env, "env_options": options}
@@ -113,9 +113,9 @@ class SetupTab:
         return event.text(self._token) if event.text(self.env) == SERVER else None
 
     def fill(self, config: RunConfig) -> Updates:
-        spec = self._deck.spec(config.env)
-        name = next((name for name, offered in self._deck.envs.items() if offered == spec), SERVER)
-        implied = self._deck.config({"env": spec, "preset": config.preset}).env_options
+        spec = self._state.spec(config.env)
+        name = next((name for name, offered in self._state.envs.items() if offered == spec), SERVER)
+        implied = self._state.config({"env": spec, "preset": config.preset}).env_options
         options = {key: value for key, value in config.env_options.items() if (key, value) not in implied.items()}
         updates: Updates = {self.model: config.model, self.env: name, self.url: spec if name == SERVER else ""}
         for key, box in self._overrides.items():
@@ -138,7 +138,7 @@ class SetupTab:
     def _describe(self, name: str) -> str:
         if name in registry.BUILT_IN:
             return render("parts", "remark", text=registry.built_in(name).summary)
-        if name == SERVER or kind_of(self._deck.envs.get(name, "")) == "url":
+        if name == SERVER or kind_of(self._state.envs.get(name, "")) == "url":
             return render("parts", "remark", text="Check Connection finds out how it speaks, and whether it can teach.")
         return render("parts", "remark", text="Your own environment. Each check, run and Demo episode loads it afresh.")
 
@@ -162,7 +162,7 @@ class SetupTab:
         }
 
     def show_model(self, event: Event) -> Updates:
-        info = self._deck.models.loaded if event.viewer.owner else None
+        info = self._state.models.loaded if event.viewer.owner else None
         machine = f"{hardware.cores()} CPU cores" if not hardware.gpus() else hardware.gpus()[0].name
         return {
             self._model_info: render("setup", "model", info=info, machine=machine),
@@ -175,26 +175,26 @@ class SetupTab:
         return {self._account: render("setup", "account", account=publish.hub_account())}
 
     def load_model(self, event: Event) -> Iterator[Updates]:
-        config = self._deck.config({"model": event.text(self.model)})
+        config = self._state.config({"model": event.text(self.model)})
         yield {self._model_info: note(f"Loading {config.model}", "busy")}
-        self._deck.require_room(config)
-        job = Job(lambda job: self._deck.models.load(config.model, progress=job.say))
+        self._state.require_room(config)
+        job = Job(lambda job: self._state.models.load(config.model, progress=job.say))
         for message in job.messages():
             yield {self._model_info: note(message, "busy")}
         job.result()
         yield self.show_model(event)
 
     def unload_model(self, event: Event) -> Updates:
-        self._deck.models.close()
+        self._state.models.close()
         return self.show_model(event)
 
     def check_env(self, event: Event) -> Iterator[Updates]:
-        config = self._deck.config(self.settings(event))
-        self._deck.remember(config.env, self.credential(event))
+        config = self._state.config(self.settings(event))
+        self._state.remember(config.env, self.credential(event))
         yield {self._report: note("Connecting" if kind_of(config.env) == "url" else "Loading", "busy")}
 
         def work(job: Job[CheckReport]) -> CheckReport:
-            with closing(self._deck.open_env(config.env, config.env_options, job.say)) as env:
+            with closing(self._state.open_env(config.env, config.env_options, job.say)) as env:
                 job.say(f"{env.name} answered. Playing scripted agents on it, to see whether it can teach.")
                 return check(env)
 

@@ -42,9 +42,9 @@ def _written(value: Any) -> str:
 class TrainingTab:
     """Each control holds one setting of RunConfig. An empty one takes the preset's value, which it shows in grey."""
 
-    def __init__(self, deck: DashboardState, setup: SetupTab) -> None:
-        self._deck, self._setup = deck, setup
-        self._defaults = deck.config({})
+    def __init__(self, state: DashboardState, setup: SetupTab) -> None:
+        self._state, self._setup = state, setup
+        self._defaults = state.config({})
         self._fields: dict[str, Any] = {}
         with gr.Row():
             with gr.Column(scale=3, min_width=320):
@@ -71,7 +71,7 @@ class TrainingTab:
     def _main_settings(self) -> None:
         heading("3. Train", "An empty box takes the preset's value, shown in grey.")
         choices = [("Quick: a small model on a CPU", "quick"), ("GPU: 1.5B on a 15 GB card", "gpu")]
-        self._preset = gr.Radio(choices, value=self._deck.default_preset, label="Preset")
+        self._preset = gr.Radio(choices, value=self._state.default_preset, label="Preset")
         with gr.Row():
             self._box("steps", "Steps")
             self._box("groups", "Groups a step")
@@ -124,7 +124,7 @@ class TrainingTab:
             self._switch("push_public", "Make that repository public")
             self._wandb = gr.Checkbox(label="Log to Weights & Biases")
             self._switch(
-                "pause_space", "Pause this Space once the run is finished and saved", self._deck.access.on_space
+                "pause_space", "Pause this Space once the run is finished and saved", self._state.access.on_space
             )
         with gr.Accordion("Any other setting", open=False, elem_classes="fold"):
             self._other = gr.Textbox(
@@ -200,7 +200,7 @@ class TrainingTab:
             return {
                 self._plan: render("parts", "remark", text="The owner sees the run's time, memory and command here.")
             }
-        config = self._deck.config(self.settings(event))
+        config = self._state.config(self.settings(event))
         implied = presets.make_config({name: getattr(config, name) for name in ("env", "model", "preset", "task")})
         seconds, fit = estimate_seconds(config), footprint.fit(config)
         warnings = [fit.advice, seconds > _SHORTEST_SLEEP_SECONDS and space.sleep_warning(seconds)]
@@ -209,7 +209,7 @@ class TrainingTab:
             "plan",
             config=config,
             model=short_name(config.model),
-            env=config.env if config.env not in self._deck.envs.values() else short_name(config.env),
+            env=config.env if config.env not in self._state.envs.values() else short_name(config.env),
             time=f"about {max(1, round(seconds / 60))} min" if seconds < 3570 else duration(seconds),
             fit=fit,
             warnings=list(filter(None, warnings)),
@@ -219,11 +219,11 @@ class TrainingTab:
         return {self._plan: plan} | {box: gr.update(placeholder=grey) for box, grey in greys.items()}
 
     def stop(self, event: Event) -> Updates:
-        run = self._deck.stop()
+        run = self._state.stop()
         return {self.message: note(f"Stopping {run.name}. It saves a checkpoint first, so it can be resumed.")}
 
     def _sources(self, kind: str, chosen: str = "") -> Updates:
-        names = self._deck.warm_start_sources(kind)
+        names = self._state.warm_start_sources(kind)
         value = chosen if chosen in names else names[0] if names and kind != "borrow" else ""
         return {self._source: gr.update(choices=names, value=value, visible=kind not in ("", "expert", "explore"))}
 
@@ -232,7 +232,7 @@ class TrainingTab:
         return self._sources(kind, event.text(self._source)) if event.viewer.owner else {}
 
     def upload(self, event: Event) -> Updates:
-        name, rows, kind = self._deck.datasets.add(Path(event.text(self._upload)))
+        name, rows, kind = self._state.datasets.add(Path(event.text(self._upload)))
         what = "preference pairs" if kind == "dpo" else "examples"
         return self._sources(kind, name) | {
             self._fields["warm_start"]: kind,

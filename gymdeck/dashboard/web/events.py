@@ -14,6 +14,7 @@ import gradio as gr
 from envs.errors import GymdeckError
 from gymdeck.dashboard.render import note
 from gymdeck.dashboard.web.access import Access, Refused, Viewer
+from gymdeck.dashboard.web.gradio_internals import Unchanged
 
 Updates = dict[Any, Any]
 """New values or properties, by component. Whatever is left out stays as it is."""
@@ -28,13 +29,6 @@ class _Click(gr.EventData):
     def __init__(self, target: Any, data: Any) -> None:
         super().__init__(target, data)
         self.pick = str(data["pick"]) if isinstance(data, dict) and "pick" in data else None
-
-
-class _Unchanged(dict[str, str]):
-    """`gr.skip()` to the page, and plain data to Gradio's server, which builds a component anew for every skip."""
-
-    def get(self, key: str, default: Any = None, /) -> Any:
-        return default
 
 
 class Event:
@@ -95,7 +89,7 @@ class Events:
         def once(request: gr.Request, data: _Click, *values: Any) -> Any:
             event = event_of(request, data, values)
             try:
-                unchanged = dict.fromkeys(outputs, _Unchanged(gr.skip())) if frequent else {}
+                unchanged = dict.fromkeys(outputs, Unchanged()) if frequent else {}
                 return unchanged | cast(Updates, handler(event) or {}) or gr.skip()
             except GymdeckError as error:
                 return shown(error)

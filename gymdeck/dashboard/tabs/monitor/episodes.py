@@ -28,8 +28,8 @@ def _label(phase: str) -> str:
 
 
 class EpisodesView:
-    def __init__(self, deck: DashboardState, chosen: gr.Dropdown) -> None:
-        self._deck, self._chosen = deck, chosen
+    def __init__(self, state: DashboardState, chosen: gr.Dropdown) -> None:
+        self._state, self._chosen = state, chosen
         with gr.Row():
             self._phase = gr.Dropdown([("Training", "grpo")], value="grpo", label="From", allow_custom_value=True)
             self._step = gr.Textbox(label="At step", placeholder="any", max_lines=1, min_width=120)
@@ -56,7 +56,7 @@ class EpisodesView:
         updates: Updates = {self._opened: True, self._transcripts: ""}
         if not event.text(self._chosen):
             return updates | {self._list: ""}
-        visibility = Visibility(self._deck.run(event.text(self._chosen)), event.viewer)
+        visibility = Visibility(self._state.run(event.text(self._chosen)), event.viewer)
         if not visibility.reads_text:
             hint = "The owner has not shared this run's transcripts."
             return updates | {self._list: render("parts", "empty", title="Not shared", hint=hint)}
@@ -79,7 +79,7 @@ class EpisodesView:
         }
 
     def pick(self, event: Event) -> Updates:
-        visibility = Visibility(self._deck.run(event.text(self._chosen)), event.viewer)
+        visibility = Visibility(self._state.run(event.text(self._chosen)), event.viewer)
         visibility.require_text()
         found = self._matching(visibility, event, event.text(self._phase), event.text(self._task))
         kind, _, digits = (event.picked or "").partition(":")

@@ -48,8 +48,8 @@ def summary(visibility: Visibility) -> dict[str, Any]:
 
 
 class HistoryView:
-    def __init__(self, deck: DashboardState, chosen: gr.Dropdown) -> None:
-        self._deck, self._chosen = deck, chosen
+    def __init__(self, state: DashboardState, chosen: gr.Dropdown) -> None:
+        self._state, self._chosen = state, chosen
         with gr.Row(elem_classes="actions"):
             self.reuse = gr.Button("Reuse its settings")
             self._download = gr.Button("Download its folder")
@@ -62,7 +62,7 @@ class HistoryView:
         self._file = gr.File(label="The run's folder, without checkpoints", visible=False, interactive=False)
         self.table = panel(name="history")
         self.share = gr.Checkbox(
-            label="Let visitors read this run's log and transcripts", visible=not deck.access.local
+            label="Let visitors read this run's log and transcripts", visible=not state.access.local
         )
         with gr.Accordion("Options for Resume", open=False, elem_classes="fold"):
             self._budget = gr.Textbox(label="Token budget", info="Lower it if memory ran out.", placeholder="unchanged")
@@ -113,11 +113,11 @@ class HistoryView:
         return hidden | {self._doomed: "", self._message: ""}
 
     def download(self, event: Event) -> Updates:
-        archive = pack_run(self._deck, self._deck.run(event.text(self._chosen)))
+        archive = pack_run(self._state, self._state.run(event.text(self._chosen)))
         return self.withdraw(event) | {self._file: gr.update(value=str(archive), visible=True)}
 
     def ask_to_delete(self, event: Event) -> Updates:
-        run = self._deck.run(event.text(self._chosen))
+        run = self._state.run(event.text(self._chosen))
         if run.status.live:
             raise BadInput(f"The run {run.name} is {run.status.state}. Stop it before deleting it.")
         question = f"Delete {run.name}, with its weights, checkpoints and results? This cannot be undone."
@@ -129,10 +129,10 @@ class HistoryView:
         }
 
     def delete(self, event: Event) -> Updates:
-        run = self._deck.runs.get(event.text(self._doomed))
+        run = self._state.runs.get(event.text(self._doomed))
         control.delete(run)
         return self.withdraw(event) | {self._chosen: "", self._message: note(f"Deleted {run.name}.", "good")}
 
     def set_shared(self, event: Event) -> Updates:
-        share(self._deck.run(event.text(self._chosen)), bool(event[self.share]))
+        share(self._state.run(event.text(self._chosen)), bool(event[self.share]))
         return {self._message: ""}

@@ -20,8 +20,8 @@ from training.runs import Run
 _TEXT = (".json", ".jsonl", ".md", ".log", ".csv")
 
 
-def _zip(deck: DashboardState, name: str, folder: Path, paths: Iterable[Path]) -> Path:
-    archive = Path(tempfile.mkdtemp(dir=deck.downloads)) / f"{name}.zip"
+def _zip(state: DashboardState, name: str, folder: Path, paths: Iterable[Path]) -> Path:
+    archive = Path(tempfile.mkdtemp(dir=state.downloads)) / f"{name}.zip"
     with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
         for path in sorted(paths):
             method = zipfile.ZIP_DEFLATED if path.suffix in _TEXT else zipfile.ZIP_STORED
@@ -31,26 +31,26 @@ def _zip(deck: DashboardState, name: str, folder: Path, paths: Iterable[Path]) -
     return archive
 
 
-def pack_run(deck: DashboardState, run: Run) -> Path:
+def pack_run(state: DashboardState, run: Run) -> Path:
     def is_wanted(path: Path) -> bool:
         parts = path.relative_to(run.path).parts
         return parts[0] != "checkpoints" and not any(part.startswith(".") for part in parts)
 
-    return _zip(deck, run.name, run.path, filter(is_wanted, run.path.rglob("*")))
+    return _zip(state, run.name, run.path, filter(is_wanted, run.path.rglob("*")))
 
 
-def pack_export(deck: DashboardState, run: Run, what: Sequence[str]) -> Path:
+def pack_export(state: DashboardState, run: Run, what: Sequence[str]) -> Path:
     if not what:
         raise BadInput("Tick something to download.")
-    with tempfile.TemporaryDirectory(dir=deck.downloads) as scratch:
+    with tempfile.TemporaryDirectory(dir=state.downloads) as scratch:
         folder = Path(scratch) / "export"
         publish.export(run.path, folder, what)
-        return _zip(deck, f"{run.name}-export", folder, folder.rglob("*"))
+        return _zip(state, f"{run.name}-export", folder, folder.rglob("*"))
 
 
 class PublishView:
-    def __init__(self, deck: DashboardState, chosen: gr.Dropdown) -> None:
-        self._deck, self._chosen = deck, chosen
+    def __init__(self, state: DashboardState, chosen: gr.Dropdown) -> None:
+        self._state, self._chosen = state, chosen
         with gr.Row():
             with gr.Column(min_width=320, elem_classes="card"):
                 heading("Download", "The same as gymdeck export.")
@@ -88,13 +88,13 @@ class PublishView:
         chosen.change(None, outputs=cleared, js="() => ['', '', { __type__: 'update', visible: false }]")
 
     def export(self, event: Event) -> Iterator[Updates]:
-        run = self._deck.run(event.text(self._chosen))
+        run = self._state.run(event.text(self._chosen))
         yield {self._exported: note(f"Exporting {run.name}", "busy"), self._file: gr.update(visible=False)}
-        archive = pack_export(self._deck, run, event[self._what])
+        archive = pack_export(self._state, run, event[self._what])
         yield {self._exported: "", self._file: gr.update(value=str(archive), visible=True)}
 
     def push(self, event: Event) -> Iterator[Updates]:
-        run, repo = self._deck.run(event.text(self._chosen)), event.text(self._repo)
+        run, repo = self._state.run(event.text(self._chosen)), event.text(self._repo)
         if not repo:
             raise BadInput("Name the repository, as owner/name. It is made if it does not exist.")
         yield {self._pushed: note(f"Pushing {run.name}", "busy")}

@@ -33,8 +33,8 @@ def _table(text: str) -> dict[str, Any]:
 
 
 class MonitorTab:
-    def __init__(self, deck: DashboardState) -> None:
-        self._deck = deck
+    def __init__(self, state: DashboardState) -> None:
+        self._state = state
         with gr.Row(elem_classes=["bottom", "picker"]):
             # Runs come and go, so a name is checked when it is used and not against this page's list.
             self.chosen = gr.Dropdown([], label="Run", allow_custom_value=True, scale=4, min_width=280, elem_id="run")
@@ -53,13 +53,13 @@ class MonitorTab:
                 self._differences = panel(name="differences")
                 self._log = panel(name="log")
             with gr.Tab("Episodes", id="episodes", render_children=True) as self._episodes_tab:
-                self._episodes = EpisodesView(deck, self.chosen)
+                self._episodes = EpisodesView(state, self.chosen)
             with gr.Tab("Results", id="results", render_children=True):
                 self._results = panel(name="results")
             with gr.Tab("Publish", id="publish", render_children=True):
-                self._publish = PublishView(deck, self.chosen)
+                self._publish = PublishView(state, self.chosen)
             with gr.Tab("History", id="history", render_children=True):
-                self.history = HistoryView(deck, self.chosen)
+                self.history = HistoryView(state, self.chosen)
         self._seen, self._held = gr.Textbox(label="seen", visible=False), gr.Textbox(label="held", visible=False)
         self._timer = gr.Timer(TICK_SECONDS)
         self.controls = [*self._publish.controls, *self.history.controls]
@@ -107,7 +107,7 @@ class MonitorTab:
         self.history.wire(events)
 
     def tick(self, event: Event) -> Updates:
-        everything = self._deck.runs.all()
+        everything = self._state.runs.all()
         by_name = {run.name: run for run in everything}
         updates: Updates = {}
         name = event.text(self.chosen)
@@ -155,13 +155,13 @@ class MonitorTab:
         return render("monitor", "no_runs", hint=hint)
 
     def stop(self, event: Event) -> Updates:
-        self._deck.stop(event.text(self.chosen))
+        self._state.stop(event.text(self.chosen))
         return {self.message: ""}
 
     def resume(self, event: Event) -> Updates:
         if not (name := event.text(self.chosen)):
             raise BadInput("Choose a run to resume.")
-        self._deck.resume(self._deck.run(name), *self.history.resume_options(event))
+        self._state.resume(self._state.run(name), *self.history.resume_options(event))
         return {self.message: ""}
 
 
