@@ -17,7 +17,8 @@ from gymdeck.dashboard.tabs.setup_tab import SetupTab
 from gymdeck.dashboard.tabs.training_tab import TrainingTab
 from gymdeck.dashboard.theme import theme
 from gymdeck.dashboard.web import gradio_internals
-from gymdeck.dashboard.web.events import Event, Events, Updates, Who
+from gymdeck.dashboard.web.events import Event, Updates, Who
+from gymdeck.dashboard.web.jobs import JobEvents
 from training.workers import space
 
 
@@ -60,7 +61,7 @@ class _Page:
             with gr.Tab("Demo", id="demo", render_children=True) as demo_tab:
                 demo = DemoTab(state, setup, contests)
 
-        events = Events(state.access)
+        events = JobEvents(state.access)
         setup.wire(events, blocks.load)
         training.wire(events, training_tab.select)
         monitor.wire(events, [blocks.load, monitor_tab.select])
@@ -89,6 +90,7 @@ class _Page:
             outputs=[self._tabs, training.message, training.warm_start_fold, *training.inputs],
             errors=monitor.message,
         )
+        events.wire_cancelling()
 
     def _top(self, owner: bool) -> Updates:
         unsaved = space.storage_warning(self._state.runs.root) if owner else None

@@ -19,7 +19,7 @@ Tone = Literal["info", "good", "warning", "error", "busy"]
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # Controls, the marks that reverse a line's direction, and halves of surrogate pairs, which JSON cannot carry.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_CLICKS = """
+PANEL_SCRIPT = """
 element.addEventListener("click", (event) => {
   const copy = event.target.closest("[data-copy]");
   if (copy) {
@@ -109,5 +109,5 @@ def heading(title: str, hint: str = "") -> gr.HTML:
 
 def panel(value: str = "", name: str | None = None, **options: Any) -> gr.HTML:
     """A place for rendered HTML. It takes no room while empty, and is updated in place, so it keeps its scroll."""
-    options.setdefault("js_on_load", _CLICKS)
+    options.setdefault("js_on_load", PANEL_SCRIPT)
     return gr.HTML(value, elem_id=name, elem_classes="gd", apply_default_css=False, **options)

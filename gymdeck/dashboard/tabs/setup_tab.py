@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
 import gradio as gr
 
 from envs import registry
-from envs.check import CheckReport, check
+from envs.check import check
 from envs.errors import BadInput
 from envs.remote import RemoteOptions
-from gymdeck.dashboard.render import heading, note, panel, render
+from gymdeck.dashboard.render import heading, panel, render
 from gymdeck.dashboard.state import DashboardState
 from gymdeck.dashboard.visibility import kind_of
-from gymdeck.dashboard.web.events import Event, Events, Updates, Who
-from gymdeck.dashboard.web.streaming import Job
+from gymdeck.dashboard.web.events import Event, Updates, Who
+from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
 from training import publish
 from training.config import RunConfig
 from training.machine import hardware
@@ -54,7 +53,7 @@ class SetupTab:
         with gr.Row(elem_classes="actions"):
             self._load = gr.Button("Load Model")
             self._unload = gr.Button("Free its memory", visible=False)
-        self._model_info = panel(name="model-info")
+        self._model_info = job_panel("model-info")
         self._account = panel(name="hub-account")
 
     def _environment_card(self) -> None:
@@ -79,23 +78,33 @@ class SetupTab:
             self._option_help = panel(self._list_options(registry.DEFAULT))
         with gr.Row(elem_classes="actions"):
             self._check = gr.Button("Check Connection")
-        self._report = panel(name="check-report")
+        self._report = job_panel("check-report")
 
-    def wire(self, events: Events, loaded: Any) -> None:
+    def wire(self, events: JobEvents, loaded: Any) -> None:
         model = [self._model_info, self._unload]
         events.on([loaded], self.show_model, Who.ANYONE, outputs=model)
         events.on([loaded], self.show_account, Who.ANYONE, outputs=[self._account])
-        events.on(
-            [self._load.click], self.load_model, Who.OWNER, inputs=[self.model], outputs=model, errors=self._model_info
+        events.job(
+            [self._load.click],
+            self.load_model,
+            Who.OWNER,
+            panel=self._model_info,
+            subject=[self.model],
+            seconds=1800,
+            outputs=[self._unload],
         )
         events.on([self._unload.click], self.unload_model, Who.OWNER, outputs=model)
         # Done in the page itself, so that Start cannot be pressed before a pasted URL has been chosen.
         self.url.change(None, [self.url, self.env], self.env, js=f"(url, env) => url.trim() ? {SERVER!r} : env")
         about = [self._about, self._option_help, self._server_only]
         events.on([self.env.change], self.describe_env, Who.ANYONE, inputs=[self.env], outputs=about)
-        self.env.input(None, outputs=self._report, js="() => ''")
-        events.on(
-            [self._check.click, self.url.submit], self.check_env, Who.OWNER, inputs=self.inputs, errors=self._report
+        events.job(
+            [self._check.click, self.url.submit],
+            self.check_env,
+            Who.OWNER,
+            panel=self._report,
+            subject=self.inputs,
+            seconds=600,
         )
 
     def settings(self, event: Event) -> dict[str, Any]:
@@ -174,32 +183,21 @@ class SetupTab:
             return {}
         return {self._account: render("setup", "account", account=publish.hub_account())}
 
-    def load_model(self, event: Event) -> Iterator[Updates]:
+    def load_model(self, event: Event, job: Job) -> Updates:
         config = self._state.config({"model": event.text(self.model)})
-        yield {self._model_info: note(f"Loading {config.model}", "busy")}
+        job.begin(f"Loading {config.model}")
         self._state.require_room(config)
-        job = Job(lambda job: self._state.models.load(config.model, progress=job.say))
-        for message in job.messages():
-            yield {self._model_info: note(message, "busy")}
-        job.result()
-        yield self.show_model(event)
+        self._state.models.load(config.model, progress=job.say)
+        return self.show_model(event)
 
     def unload_model(self, event: Event) -> Updates:
         self._state.models.close()
         return self.show_model(event)
 
-    def check_env(self, event: Event) -> Iterator[Updates]:
+    def check_env(self, event: Event, job: Job) -> Updates:
         config = self._state.config(self.settings(event))
         self._state.remember(config.env, self.credential(event))
-        yield {self._report: note("Connecting" if kind_of(config.env) == "url" else "Loading", "busy")}
-
-        def work(job: Job[CheckReport]) -> CheckReport:
-            with closing(self._state.open_env(config.env, config.env_options, job.say)) as env:
-                job.say(f"{env.name} answered. Playing scripted agents on it, to see whether it can teach.")
-                return check(env)
-
-        job = Job(work)
-        for message in job.messages():
-            yield {self._report: note(message, "busy")}
-        report = job.result()
-        yield {self._report: render("setup", "report", report=report, schema=json.dumps(report.action_schema))}
+        job.begin(f"Checking {config.env}")
+        with closing(self._state.open_env(config.env, config.env_options, job.say)) as env:
+            report = check(env)
+        return {self._report: render("setup", "report", report=report, schema=json.dumps(report.action_schema))}

@@ -90,7 +90,8 @@ class Events:
             event = event_of(request, data, values)
             try:
                 unchanged = dict.fromkeys(outputs, Unchanged()) if frequent else {}
-                return unchanged | cast(Updates, handler(event) or {}) or gr.skip()
+                updates = unchanged | cast(Updates, handler(event) or {})
+                return updates or (gr.skip() if outputs else None)
             except GymdeckError as error:
                 return shown(error)
 
@@ -104,7 +105,7 @@ class Events:
 
         run = stream if inspect.isgeneratorfunction(handler) else once
         # With its tab's name in front, so that it leaves `stop` and `ask` to the API.
-        run.__name__ = re.sub(r"(Tab|View)?\.", "_", handler.__qualname__).strip("_").lower()
+        run.__name__ = re.sub(r"(Tab|View|Events)?\.", "_", handler.__qualname__).strip("_").lower()
         # Gradio's default is one call at a time for all viewers together.
         options = {"concurrency_limit": None, "show_progress": "hidden", "api_visibility": "private", **options}
         # Even a hidden progress timer runs on every frame, and for ever if its component is redrawn meanwhile.

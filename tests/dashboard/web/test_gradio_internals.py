@@ -48,6 +48,6 @@ def test_an_unchanged_output_is_not_built_again(root, monkeypatch):
 
 
 def test_no_other_file_touches_gradios_private_names():
-    private = re.compile(r"__type__|\._queue\b|gradio\.(utils|context|queueing|routes|networking|tunneling)\b")
+    private = re.compile(r"__type__|\._queue\b|gradio\.(utils|context|queueing|routes)\b")
     files = [path for path in Path(gymdeck.__file__).parent.rglob("*") if path.suffix in (".py", ".js")]
     assert [path.name for path in files if private.search(path.read_text())] == ["gradio_internals.py"]

@@ -14,6 +14,7 @@ from envs.errors import BadInput
 from gymdeck.dashboard.render import heading, note, panel, render
 from gymdeck.dashboard.state import DashboardState
 from gymdeck.dashboard.web.events import Event, Events, Updates, Who
+from gymdeck.dashboard.web.gradio_internals import update_script
 from training import publish
 from training.runs import Run
 
@@ -85,7 +86,7 @@ class PublishView:
             [self._push.click], self.push, Who.OWNER, inputs=[chosen, self._repo, self._public], errors=self._pushed
         )
         cleared = [self._exported, self._pushed, self._file]
-        chosen.change(None, outputs=cleared, js="() => ['', '', { __type__: 'update', visible: false }]")
+        chosen.change(None, outputs=cleared, js=f"() => ['', '', {update_script(visible='false')}]")
 
     def export(self, event: Event) -> Iterator[Updates]:
         run = self._state.run(event.text(self._chosen))
