@@ -24,7 +24,6 @@ from starlette.middleware import Middleware
 from envs import serve
 from envs.errors import BadInput, GymdeckError
 from gymdeck.dashboard import page
-from gymdeck.dashboard.render import STATIC
 from gymdeck.dashboard.state import DashboardState
 from gymdeck.dashboard.tabs.demo.contest import load_for_visitors
 from gymdeck.dashboard.visibility import Visibility
@@ -110,8 +109,6 @@ def _listen(host: str, port: int | None) -> socket.socket:
 
 
 def make_server(state: DashboardState) -> uvicorn.Server:
-    # After each queued event Gradio would summarise the last 10,000 with pandas, for a page that is switched off.
-    os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(10**12))
     app = FastAPI(openapi_url=None)
     gr.mount_gradio_app(
         app,
@@ -119,10 +116,7 @@ def make_server(state: DashboardState) -> uvicorn.Server:
         "/",
         # Given this way the guard is the innermost layer, where the Hugging Face sign-in has been read.
         app_kwargs={"middleware": [Middleware(Guard, state.access)], "routes": _routes(state).routes},
-        theme=page.theme(),
-        css_paths=[STATIC / "style.css"],
-        head=f"<script>{(STATIC / 'curves.js').read_text()}</script>",
-        favicon_path=str(STATIC / "icon.svg"),
+        **page.appearance(),
         footer_links=["api", "settings"],
         max_file_size=MAX_DATA_BYTES,
         show_error=False,

@@ -118,6 +118,6 @@ def test_colabs_proxy_is_let_in_on_colab_and_nowhere_else(root):
             with pytest.raises(requests.HTTPError, match="403"):
                 site.call("stop", headers=proxied | changed)
         assert REFUSAL in site.call("stop", headers={"X-Forwarded-For": "203.0.113.7", "X-Forwarded-Host": COLAB_HOST})
-        site.deck.access.on_colab = False
+        site.state.access.on_colab = False
         with pytest.raises(requests.HTTPError, match="403"):
             site.call("stop", headers=proxied)
