@@ -3,7 +3,8 @@
     python -m benchmarks.install wheel git
     sudo .venv/bin/python -m benchmarks.install space --python /usr/bin/python3.11
 
-`space` replays the Dockerfile's steps as uid 1000 with a Space's variables, since building it needs a Docker engine.
+`space` replays the Dockerfile's steps as uid 1000, since building it needs a Docker engine. It gives them only the
+variables that the Hub documents, and signs in through a stand-in for the Hub.
 Each takes minutes, and downloads every dependency. The model is a tiny random one.
 """
 
@@ -29,7 +30,8 @@ from typing import Any
 import requests
 
 from tests import tiny
-from tests.training.workers.hub import Hub
+from tests.dashboard.driving import Site, chromium, visiting
+from tests.dashboard.openid import SignInHub
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = {"steps": 2, "group_size": 2, "warm_start_steps": 1, "eval_episodes": 2, "max_turns": 2, "max_new_tokens": 8}
@@ -170,28 +172,26 @@ def space(source: Path, scratch: Path, python: str, model: str) -> None:
     storage.mkdir()
     shutil.chown(storage, 1000)
     (scratch / "small.json").write_text(json.dumps(SETTINGS | {"model": model}))
-    with Hub() as hub:
-        how["env"] |= {
-            "SYSTEM": "spaces",
-            "SPACE_ID": "me/gymdeck",
-            "SPACE_AUTHOR_NAME": "me",
-            "SPACE_HOST": "me-gymdeck.hf.space",
-            "CPU_CORES": "2",
-            "OAUTH_CLIENT_ID": "id",
-            "OAUTH_CLIENT_SECRET": "secret",
-            "OAUTH_SCOPES": "openid profile",
-            "OPENID_PROVIDER_URL": hub.url,
-            "HF_ENDPOINT": hub.url,
-            "GYMDECK_STORAGE": str(storage),
-            "GYMDECK_AUTOSTART": str(scratch / "small.json"),
-        }
+
+    def runs_are_over(count: int) -> bool:
+        states = [state_of(folder) for folder in (*storage.glob("*/*"), *how["cwd"].glob("runs/[!.]*"))]
+        return len(states) == 2 * count and set(states) <= {"finished", "failed"}
+
+    with SignInHub() as hub:
+        own = {"GYMDECK_STORAGE": str(storage), "GYMDECK_AUTOSTART": str(scratch / "small.json")}
+        how["env"] |= hub.space_variables("ada") | {"HF_ENDPOINT": hub.url} | own
         with dashboard(commands["CMD"], port, **how):
             require(subprocess.call(commands["HEALTHCHECK"], **how) == 0, "the health check passes")
-            wait_for(
-                lambda: {state_of(stored) for stored in storage.glob("*/*")} & {"finished", "failed"},
-                "the run is stored",
-            )
-            require_trained(next(how["cwd"].glob("runs/[!.]*")), port)
+            wait_for(lambda: runs_are_over(1), "the autostarted run is stored")
+            site, asked = Site(f"http://127.0.0.1:{port}", None), {"1st": SETTINGS | {"model": model}}
+            with chromium() as browser, visiting(browser, site.url) as page:
+                require(page.get_by_role("button", name="Sign in with Hugging Face").is_visible(), "sign-in is offered")
+            refused = site.call("start", asked, cookies=hub.sign_in(site.url, "grace"))
+            require("Only the owner" in refused, "a visitor who signs in cannot start a run")
+            site.call("start", asked, cookies=hub.sign_in(site.url, "ada"))
+            wait_for(lambda: runs_are_over(2), "the owner signs in, and the run that they start is stored")
+            for run_folder in how["cwd"].glob("runs/[!.]*"):
+                require_trained(run_folder, port)
     require(subprocess.call(commands["HEALTHCHECK"], stderr=subprocess.DEVNULL, **how), "it fails with no dashboard")
 
 

@@ -2,8 +2,10 @@
 
 import os
 import re
+import socket
+import socketserver
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import gradio.networking
 import gradio.oauth
@@ -15,7 +17,7 @@ from gymdeck.cli import main
 from gymdeck.dashboard import server
 from gymdeck.dashboard.web import hosting
 from gymdeck.dashboard.web.access import Access
-from tests.dashboard.driving import Site, serving
+from tests.dashboard.driving import Site, serving, visiting
 from tests.dashboard.openid import SignInHub
 from tests.training.workers.helpers import until
 
@@ -103,9 +105,37 @@ def test_a_share_link_that_cannot_be_opened_says_why(monkeypatch):
         hosting.open_share_link("127.0.0.1", 1)
 
 
-def test_colabs_proxy_is_let_in_on_colab_and_nowhere_else(root):
+@contextmanager
+def colab_proxy(url):
+    """Like Colab's, it hides the browser's address behind an internal host name, and marks requests as forwarded."""
+    headers = f"\r\nHost: {COLAB_HOST}\r\nX-Forwarded-For: 203.0.113.7".encode()
+
+    def pour(source, sink):
+        with suppress(OSError):
+            while data := source.recv(65_536):
+                sink.sendall(re.sub(rb"\r\nHost: [^\r]*", headers, data))
+            sink.shutdown(socket.SHUT_WR)
+
+    def relay(browser, address, proxy):
+        with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as dashboard:
+            threading.Thread(target=pour, args=(browser, dashboard), daemon=True).start()
+            pour(dashboard, browser)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), relay) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_address[1]}"
+        finally:
+            proxy.shutdown()
+
+
+def test_colabs_proxy_is_let_in_on_colab_and_nowhere_else(root, browser):
     proxied = {"Host": COLAB_HOST, "Origin": COLAB_PAGE, "X-Forwarded-For": "203.0.113.7"}
     with serving(root, COLAB_RELEASE_TAG="release") as site:
+        with colab_proxy(site.url) as url, visiting(browser, url) as page:
+            assert page.get_by_role("button", name="Check Connection").is_enabled()
+            assert "Visitor" not in page.locator("#header").inner_text()
         assert ADMITTED in site.call("stop", headers=proxied)
         policy = requests.get(site.url, headers=proxied, timeout=60).headers["content-security-policy"]
         assert "https://colab.research.google.com" in policy
