@@ -1,4 +1,4 @@
-"""Config files and JSONL data, read as people and their editors write them."""
+"""Config files, read as people and their editors write them."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from envs import registry
 from envs.errors import BadInput
+from envs.user.rows import MAX_DATA_BYTES as MAX_DATA_BYTES
+from envs.user.rows import read_rows
 from training.config.names import name_settings
 from training.config.settings import FORMAT
 
 MAX_CONFIG_BYTES = 256 * 2**10
-MAX_DATA_BYTES = 512 * 2**20
 MAX_DEPTH = 32
 MAX_CONFIG_VALUES = 100_000
 
@@ -103,14 +104,6 @@ class _Constructor(SafeConstructor):
         super().flatten_mapping(node)
         if len(node.value) > MAX_CONFIG_VALUES:
             raise ValueError(f"it holds more than {MAX_CONFIG_VALUES:,} values")
-
-
-def _strict_json(text: str) -> str:
-    """Comments and trailing commas are blanked out, which keeps the line numbers of errors."""
-    string, comment = r'"(?:[^"\\\n]|\\.)*+"?', r"//[^\n]*|/\*.*?(?:\*/|\Z)"
-    for extra in (comment, r",(?=\s*+[}\]])"):
-        text = re.sub(f"({string})|{extra}", lambda found: found[1] or re.sub(r"\S", " ", found[0]), text, flags=re.S)
-    return text
 
 
 def _parse_json(text: str) -> Any:
@@ -195,41 +188,5 @@ def read_settings(path: str | Path) -> dict[str, Any]:
     return settings | ({"out": str(out[0])} if out and out[0] else {})
 
 
-def _row(data: Any) -> dict[str, Any]:
-    if not isinstance(data, dict):
-        raise ValueError("each row must be a JSON object")
-    _check_size(data)
-    return _without_repeats((re.sub(r"[\s-]+", "_", key.strip().lower()), value) for key, value in data.items())
-
-
 def read_jsonl(path: str | Path) -> list[tuple[int, dict[str, Any]]]:
-    """Each row with its line number, and its keys in lower case with underscores.
-
-    Rows may also span lines, or be the items of one JSON list.
-    """
-    path = Path(path).expanduser()
-    text = _read_text(path, MAX_DATA_BYTES)
-    if re.search(r",\s*+[}\]]", text):
-        text = _strict_json(text)
-    between = re.compile(r"(?:[\s,\ufeff\x1e]|(?:#|//)[^\n]*)*+")
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=lambda nan: None)
-
-    def skip(position: int) -> int:
-        return between.match(text, position).end()  # type: ignore[union-attr]
-
-    at, end = skip(0), len(text.rstrip())
-    if re.compile(r"\[\s*[{\]]").match(text, at) and text[end - 1] == "]":
-        at, end = skip(at + 1), end - 1
-    rows, line, counted = [], 1, 0
-    while at < end:
-        line, counted = line + text.count("\n", counted, at), at
-        try:
-            data, after = decoder.raw_decode(text, at)
-            rows.append((line, _row(data)))
-        except (ValueError, RecursionError) as error:
-            cause = f"not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else _cause(error)
-            raise BadInput(f"{path}, line {line}: {cause}. Mend that row, or delete it.") from None
-        at = skip(after)
-    if not rows:
-        raise BadInput(f"{path} has no rows. Write one JSON object a line.")
-    return rows
+    return list(read_rows(path))

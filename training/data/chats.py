@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from envs.core import Transcript
+from envs.core import Episode, Problem, Reply, Step, Transcript, Turn
+from training.policy.window import shown
 
 Row = dict[str, Any]
 
 _TIE = 1e-9
+
+
+def episode_of(record: Mapping[str, Any]) -> Episode:
+    """As much of a stored episode as a chat needs: what was seen and said, and which replies were valid."""
+    turns = [Turn(Reply(turn["reply"]), Step(turn["observation"]), turn["valid"]) for turn in record["turns"]]
+    return Episode(Problem("", 0, "train", 0), 0, Step(record["start"]), turns)
 
 
 def chat_rows(prompt: str, record: Mapping[str, Any], history: int | None = None) -> list[Row]:
@@ -18,39 +25,28 @@ def chat_rows(prompt: str, record: Mapping[str, Any], history: int | None = None
     That is one row of `messages`. If the episode is longer than the `history` window, each turn is instead a row of
     `prompt` and `completion`, whose prompt is what the model would have seen.
     """
-    turns = [turn for turn in record["turns"] if turn["valid"]]
-    observations = (record["start"], *(turn["observation"] for turn in turns))
-    replies = tuple(turn["reply"] for turn in turns)
-    if history is None or len(replies) <= history + 1:
-        return [{"messages": Transcript(observations, replies).messages(prompt)[:-1]}] if replies else []
+    episode = episode_of(record)
+    episode.turns = [turn for turn in episode.turns if turn.valid]
+    if history is None or len(episode.turns) <= history + 1:
+        return [{"messages": episode.transcript.messages(prompt)[:-1]}] if episode.turns else []
     return [
-        {
-            "prompt": shown(prompt, Transcript(observations[: index + 1], replies[:index]), history),
-            "completion": _as_message(reply),
-        }
-        for index, reply in enumerate(replies)
+        {"prompt": shown(episode, history, index).messages(prompt), "completion": _as_message(turn.reply.text)}
+        for index, turn in enumerate(episode.turns)
     ]
 
 
-def pair_row(
-    prompt: str, transcript: Transcript, rewards: Mapping[str, float], history: int | None = None
-) -> Row | None:
+def pair_row(prompt: str, transcript: Transcript, rewards: Mapping[str, float]) -> Row | None:
     """The best of the replies in `rewards` as `chosen`, and the worst as `rejected`. None when they tie."""
     best, worst = max(rewards, key=rewards.__getitem__), min(rewards, key=rewards.__getitem__)
     if rewards[best] - rewards[worst] <= _TIE:
         return None
     return {
-        "prompt": shown(prompt, transcript, history),
+        "prompt": transcript.messages(prompt),
         "chosen": _as_message(best),
         "rejected": _as_message(worst),
         "chosen_reward": float(rewards[best]),
         "rejected_reward": float(rewards[worst]),
     }
-
-
-def shown(prompt: str, transcript: Transcript, history: int | None) -> list[dict[str, str]]:
-    first = 0 if history is None else max(0, len(transcript.replies) - history)
-    return Transcript(transcript.observations[first:], transcript.replies[first:]).messages(prompt)
 
 
 def _as_message(reply: str) -> list[dict[str, str]]:

@@ -22,8 +22,8 @@ from typing import Any, Literal
 from envs.actions import THINK_CLOSE, ActionFormat, after_thinking
 from envs.core import Transcript, key_of
 from envs.errors import BadInput
+from envs.user.rows import SUFFIXES, read_rows
 from training.data.messages import Malformed, Message, Unusable
-from training.data.rows import SUFFIXES, read_rows
 from training.data.shapes import conversation_of, is_preference
 from training.data.tool_calls import reply_for
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from envs.actions import THINK_CLOSE, THINK_OPEN
-from training.data.rows import nested
+from envs.user.rows import nested
 
 _ROLES = {
     "system": ("system", "developer"),

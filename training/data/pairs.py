@@ -16,7 +16,8 @@ from typing import Any
 from envs.attempt import Attempt, scripted_reply
 from envs.core import Environment, Episode, Problem, Script, Transcript, key_of
 from envs.errors import BadInput, GymdeckError, InvalidAction, Outage, unknown
-from training.data.chats import Row, pair_row
+from training.data.chats import Row, episode_of, pair_row
+from training.policy.window import shown
 from training.runs import Run
 
 _log = logging.getLogger(__name__)
@@ -149,7 +150,7 @@ def pairs_from_run(run: Run) -> Iterator[Row]:
         raise GymdeckError(f"No pairs: the run {run.name} has no scored GRPO episodes. Train for at least one step.")
     prompt, found = run.environment["prompt"], False
     for offsets in groups.values():
-        for transcript, returns in _branches(filter(None, map(run.episode, offsets))).items():
+        for transcript, returns in _branches(filter(None, map(run.episode, offsets)), run.config.history):
             if pair := pair_row(prompt, transcript, {reply: fmean(values) for reply, values in returns.items()}):
                 found = True
                 yield pair
@@ -160,15 +161,18 @@ def pairs_from_run(run: Run) -> Iterator[Row]:
         )
 
 
-def _branches(episodes: Iterable[Mapping[str, Any]]) -> dict[Transcript, dict[str, list[float]]]:
-    """For each state that the episodes reached, the returns that followed each reply."""
-    returns: dict[Transcript, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for episode in episodes:
-        state = Transcript((episode["start"],))
-        for turn in episode["turns"]:
-            returns[state][turn["reply"]].append(episode["reward"])
-            state = Transcript((*state.observations, turn["observation"]), (*state.replies, turn["reply"]))
-    return returns
+def _branches(
+    records: Iterable[Mapping[str, Any]], history: int | None
+) -> Iterable[tuple[Transcript, dict[str, list[float]]]]:
+    """For each state that the episodes reached: what the model saw of it, and the returns that followed each reply."""
+    states: dict[Transcript, tuple[Transcript, dict[str, list[float]]]] = {}
+    for record in records:
+        episode = episode_of(record)
+        for index, turn in enumerate(episode.turns):
+            state = shown(episode, None, index)
+            _, returns = states.setdefault(state, (shown(episode, history, index), defaultdict(list)))
+            returns[turn.reply.text].append(record["reward"])
+    return states.values()
 
 
 def write_pairs(pairs: Iterable[Row], path: Path) -> int:

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from envs.user.rows import nested
 from training.data.messages import Malformed, Message, Unusable, is_message, read_messages, truth_of
-from training.data.rows import nested
 
 Row = Mapping[str, Any]
 

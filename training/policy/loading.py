@@ -3,29 +3,43 @@
 from __future__ import annotations
 
 import importlib.util
-import json
+import os
+import re
 import shutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
+from transformers.utils import find_adapter_config_file
 
 from envs.errors import BadInput
 from training.config import RunConfig
+from training.config.names import model_name
 from training.machine import devices
+from training.policy import adapters
+from training.policy.adapter_files import adapter_base, check_usable, holds_adapter
+from training.policy.adapter_files import adapter_settings as adapter_settings
 from training.policy.chat import Chat
 
 _DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_ADAPTER_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "adapter_model.safetensors"]
+_NAME_THE_BASE = "Give the base model as the model, and the adapter's folder in warm_start_from."
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,8 @@ class Policy:
     model: Any
     tokenizer: Any
     precision: str
+    own_embeddings: bool = False
+    """Whether the adapter came with embeddings that are not the base model's, which must then be saved with it."""
 
     @property
     def device(self) -> torch.device:
@@ -67,28 +83,31 @@ class Policy:
         return Chat(self.tokenizer, [eos] if isinstance(eos, int) else eos or (), thinking)
 
     def take_weights(self, folder: Path) -> None:
-        """Copy in, in place, what `save` or a checkpoint wrote from a model of the same shape."""
+        """Copies in, in place, the weights that `folder` holds for a model of the same shape."""
         adapted = isinstance(self.model, PeftModel)
+        cause: str | None = "they are of the other kind"
         try:
-            weights = {name: at for file in folder.glob("*.safetensors") for name, at in load_file(file).items()}
-            if adapted:
-                fits = weights.keys() == get_peft_model_state_dict(self.model, save_embedding_layers=False).keys()
-                set_peft_model_state_dict(self.model, weights)
-            else:
-                fits = bool(weights) and not self.model.load_state_dict(weights, strict=False).unexpected_keys
-        except (RuntimeError, SafetensorError):
-            fits = False
-        if not fits:
+            if adapted and holds_adapter(folder):
+                cause = adapters.load_into(self.model, folder)
+            elif not adapted:
+                weights = {
+                    name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()
+                }
+                fits = weights and not self.model.load_state_dict(weights, strict=False).unexpected_keys
+                cause = None if fits else "they match no layer"
+        except (OSError, RuntimeError, SafetensorError):
+            cause = "they cannot be read, or have other shapes"
+        if cause:
             raise BadInput(
-                f"The weights in {folder} are missing, damaged, or from another model. Choose a run that trained "
-                f"this model, {'with an adapter' if adapted else 'with full_finetune'}."
+                f"The weights in {folder} are missing, damaged, or from another model: {cause}. Choose a run that "
+                f"trained this model, {'with an adapter' if adapted else 'with full_finetune'}."
             )
 
     def save(self, folder: Path) -> None:
         """The adapter, or all weights where there is none, with the tokenizer. It appears whole or not at all."""
         partial = folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
-        only_ours = {"selected_adapters": ["default"], "save_embedding_layers": False}
+        only_ours = {"selected_adapters": ["default"], "save_embedding_layers": self.own_embeddings}
         self.model.save_pretrained(partial, **(only_ours if isinstance(self.model, PeftModel) else {}))
         self.tokenizer.save_pretrained(partial)
         shutil.rmtree(folder, ignore_errors=True)
@@ -119,46 +138,96 @@ def load(
     four_bit: bool = False,
     full_finetune: bool = False,
     progress: Callable[[str], None] = lambda message: None,
+    adapter: Path | None = None,
+    adapter_like: Path | None = None,
+    merge: bool = False,
 ) -> Policy:
-    """A Hub id or a folder, which may hold an adapter. Never remote code, and never pickled weights."""
-    name = name.strip()
-    folder = Path(name).expanduser()
-    if name and folder.is_dir():
-        name = str(folder.resolve())
-    if holds_adapter(folder):
-        base = load(adapter_base(folder), precision, four_bit=four_bit, full_finetune=full_finetune, progress=progress)
-        adapted = with_adapter_from(base, folder)
-        return Policy(adapted.model.merge_and_unload(), base.tokenizer, base.precision) if full_finetune else adapted
+    """A Hub id or a folder, which may hold an adapter. Never remote code, and never pickled weights.
 
+    `adapter` is put on the model, in place of any that `name` holds. With `adapter_like`, the model gets that
+    adapter's config, tokenizer and template but none of its effect, ready for `take_weights`. With `merge`, or for a
+    full fine-tune, the result is one plain model.
+    """
+    name, own_adapter = locate(name)
+    adapter = adapter or own_adapter
+    if adapter_like and (adapter or full_finetune or not holds_adapter(adapter_like)):
+        adapter_like = None
+    folder, plain = adapter or adapter_like, merge or full_finetune
+    if folder:
+        check_usable(folder)
     device = pick_device()
     if precision == "auto":
         precision = pick_precision(device.type, torch.cuda.get_device_capability()[0] if device.type == "cuda" else 0)
-    try:
+    with _explained(name, base_of=own_adapter):
         progress("Fetching the tokenizer")
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        if not tokenizer.chat_template:
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
             raise BadInput(
-                f"{name} has no chat template, so it cannot take turns. Choose its instruction-tuned version, "
-                "usually named -Instruct, -Chat or -it."
+                f"{name} has the architecture {config.model_type}, which is not a causal language model. "
+                "Choose a text generation model, such as one of the Llama, Qwen or Gemma families."
             )
+        tokenizer = tokenizer_for(name, folder)
         progress("Fetching and loading the weights")
-        model = AutoModelForCausalLM.from_pretrained(
+        dtype = torch.float32 if full_finetune else _DTYPES[precision]
+        model, report = AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
-            dtype=torch.float32 if full_finetune else _DTYPES[precision],
+            dtype=dtype,
             device_map={"": device},
             use_safetensors=True,
             use_kernels=False,
             trust_remote_code=False,
+            output_loading_info=True,
             **({"quantization_config": _four_bit(precision)} if four_bit else {}),
         )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise BadInput(_why_not(name, error)) from None
+        if missing := sorted(report["missing_keys"]):
+            raise BadInput(
+                f"{name} has no weights for {len(missing)} of its parameters, such as {missing[0]}, so they would be "
+                "random. It may be a classifier or an embedding model. Choose a text generation model."
+            )
+        if plain and getattr(model, "is_quantized", False):
+            model = model.dequantize(dtype)  # Merged into 4 bits, most of an adapter would be rounded away.
+    _without_dropout(model)
+    policy = Policy(model, tokenizer, precision)
+    if folder:
+        policy = with_adapter_from(policy, folder, trained=folder is adapter)
+    return Policy(adapters.merged(policy.model), tokenizer, precision) if adapter and plain else policy
+
+
+def locate(name: str) -> tuple[str, Path | None]:
+    """The model that `name` stands for. If it names an adapter, here or on the Hub: its base model, and its folder."""
+    name = model_name(name.strip())
+    folder = Path(name).expanduser()
+    if name and os.path.isdir(folder):
+        name = str(folder := folder.resolve())
+    elif not name.lower().endswith(".gguf"):
+        with _explained(name):
+            if find_adapter_config_file(name) is None:
+                return name, None
+            folder = Path(snapshot_download(name, allow_patterns=_ADAPTER_FILES, ignore_patterns="*/*"))
+    if not holds_adapter(folder):
+        return name, None
+    if not (base := adapter_base(folder)):
+        raise BadInput(f"The adapter {name} does not name its base model. {_NAME_THE_BASE}")
+    return base, folder
+
+
+def tokenizer_for(name: str, adapter: Path | None) -> Any:
+    """The tokenizer of the model `name`, or that of `adapter` where it has its own."""
+
+    def of_model() -> Any:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+    with _explained(str(adapter or name)):
+        tokenizer = adapters.tokenizer_for(adapter, of_model) if adapter else of_model()
+    if not tokenizer.chat_template:
+        raise BadInput(
+            f"{name} has no chat template, so it cannot take turns. Choose its instruction-tuned version, "
+            "usually named -Instruct, -Chat or -it."
+        )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    _without_dropout(model)
-    return Policy(model, tokenizer, precision)
+    return tokenizer
 
 
 def for_training(policy: Policy, config: RunConfig) -> Policy:
@@ -182,56 +251,18 @@ def for_training(policy: Policy, config: RunConfig) -> Policy:
             }
             choices = ", ".join(sorted(linear - {"lm_head"}))
             raise BadInput(f"lora_targets names no linear layer of this model. Use all-linear, or {choices}.") from None
-    return Policy(model, policy.tokenizer, policy.precision)
+    return replace(policy, model=model)
 
 
-def _adapter_config(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / _ADAPTER_CONFIG).read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError):
-        raise BadInput(f"{folder} holds no readable adapter. Choose a run's adapter or checkpoint folder.") from None
-
-
-def adapter_base(folder: Path) -> str:
-    """The model that the adapter in `folder` was trained on."""
-    return _adapter_config(folder).get("base_model_name_or_path") or ""
-
-
-def adapter_settings(folder: Path) -> dict[str, Any]:
-    """The run settings that give an adapter the shape of the one in `folder`."""
-    if not holds_adapter(folder):
-        return {}
-    saved = _adapter_config(folder)
-    targets = {name.rpartition(".")[2] for name in saved.get("target_modules") or ["all-linear"]}
-    return {
-        "lora_rank": saved.get("r", 8),
-        "lora_alpha": saved.get("lora_alpha", 8),
-        "lora_targets": tuple(sorted(targets)),
-    }
-
-
-def holds_adapter(folder: Path) -> bool:
-    return (folder / _ADAPTER_CONFIG).is_file()
-
-
-def with_adapter_from(policy: Policy, folder: Path) -> Policy:
+def with_adapter_from(policy: Policy, folder: Path, trained: bool = True) -> Policy:
     """The same base weights under the adapter in `folder`, in place of any it has. `policy` is used up."""
-    if not (folder / _ADAPTER_WEIGHTS).is_file():
-        raise BadInput(f"{folder} has no {_ADAPTER_WEIGHTS}. Choose a run's adapter or checkpoint folder.")
-    try:
-        model = PeftModel.from_pretrained(without_adapter(policy).model, folder, is_trainable=True)
-    except (RuntimeError, ValueError, SafetensorError):
-        raise BadInput(
-            f"The adapter in {folder} is damaged or does not fit this model. It was trained on {adapter_base(folder)}."
-        ) from None
+    model, own_embeddings = adapters.attach(without_adapter(policy).model, folder, len(policy.tokenizer), trained)
     _without_dropout(model)
-    return Policy(model, policy.tokenizer, policy.precision)
+    return replace(policy, model=model, own_embeddings=own_embeddings)
 
 
 def without_adapter(policy: Policy) -> Policy:
-    if not isinstance(policy.model, PeftModel):
-        return policy
-    return Policy(policy.model.unload(), policy.tokenizer, policy.precision)
+    return replace(policy, model=policy.model.unload()) if isinstance(policy.model, PeftModel) else policy
 
 
 def _without_dropout(model: Any) -> None:
@@ -255,9 +286,41 @@ def _four_bit(precision: str) -> BitsAndBytesConfig:
     )
 
 
+@contextmanager
+def _explained(name: str, base_of: Path | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError, NotImplementedError, SafetensorError) as error:
+        advice = (
+            f" It is the base model of the adapter in {base_of}. If it has moved: {_NAME_THE_BASE}" if base_of else ""
+        )
+        raise BadInput(_why_not(name, error) + advice) from None
+
+
+def _is_gguf(name: str) -> bool:
+    if os.path.isdir(name):
+        return any(Path(name).glob("*.gguf")) and not any(Path(name).glob("*.safetensors"))
+    return "gguf" in Path(name).name.lower()
+
+
 def _why_not(name: str, error: BaseException) -> str:
     text = str(error)
     cause = error.__cause__ or error.__context__
+    if _is_gguf(name):
+        return (
+            f"The model {name!r} is in GGUF, llama.cpp's format, which cannot be trained. Choose the model that it was "
+            "made from, which has safetensors weights and usually the same name without GGUF."
+        )
+    if unknown_type := re.search(r"model type `(.+?)` but Transformers does not recognize", text):
+        return (
+            f"The model {name!r} has the architecture {unknown_type[1]}, which the installed transformers does not "
+            "support. Choose another model."
+        )
+    if isinstance(error, ImportError | NotImplementedError):
+        return (
+            f"The model {name!r} needs a package or a kind of quantization that is not available here. Choose its "
+            f"unquantized version. The cause: {(text.strip().splitlines() or [type(error).__name__])[0][:300]}"
+        )
     if isinstance(cause, GatedRepoError):
         return f"The model {name!r} is gated. Accept its licence on the Hub, and set HF_TOKEN."
     if isinstance(cause, RepositoryNotFoundError | HFValidationError) or isinstance(error, HFValidationError):

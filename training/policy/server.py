@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -13,7 +16,9 @@ import transformers
 
 from envs.core import Reply
 from envs.errors import BadInput, GymdeckError
+from training.config import RunConfig
 from training.policy import loading
+from training.policy.adapter_files import holds_adapter, leaves_base_alone
 from training.policy.agent import ModelAgent
 from training.policy.engine import Engine
 from training.policy.loading import Policy
@@ -21,7 +26,7 @@ from training.policy.model_process import ModelInfo, Request
 
 
 class _Host:
-    """Holds one base model, and swaps adapters on it."""
+    """Holds one base model, and swaps adapters on it. An adapter that changes the base model costs a fresh load."""
 
     def __init__(self) -> None:
         self.info: ModelInfo | None = None
@@ -29,26 +34,24 @@ class _Host:
         self._engine: Engine | None = None
         self._base: object = None
         self._adapter: object = None
+        self._locate = lru_cache(maxsize=8)(loading.locate)
+        self._tokenizer = lru_cache(maxsize=3)(lambda name, adapter, version: loading.tokenizer_for(name, adapter))
 
     def serve(self, request: Request, say: Callable[[str], None]) -> list[Reply | None]:
         config, weights = request.config, request.weights
         if weights and not any(weights.glob("*.safetensors")):
             raise BadInput(f"{weights} holds no weights. It may have been pruned: choose a later checkpoint.")
-        name, adapter = (
-            (config.model, weights) if not weights or loading.holds_adapter(weights) else (str(weights), None)
-        )
-        if loading.holds_adapter(folder := Path(name).expanduser()):
-            name, adapter = loading.adapter_base(folder), adapter or folder
-        base = (name, _version(Path(name)), config.precision, config.load_in_4bit)
-        if base != self._base:
-            self._forget()
-            progress = say if request.action_format is None else lambda message: None
-            self._policy = loading.load(name, config.precision, four_bit=config.load_in_4bit, progress=progress)
-            self._base, self.info = base, _describe(config.model, self._policy)
+        try:
+            self._hold(config, weights, say if request.action_format is None else lambda message: None)
+        except BaseException:
+            self._forget()  # Half an adapter may be left in the model.
+            raise
         if request.action_format is None:
             return []
+        assert self._policy is not None
+        self._engine = self._engine or Engine(self._policy)
         agent = ModelAgent(
-            self._engine_for(adapter),
+            self._engine,
             config,
             request.prompt,
             request.action_format,
@@ -57,29 +60,36 @@ class _Host:
         )
         return agent.reply(request.episodes)
 
-    def _engine_for(self, adapter: Path | None) -> Engine:
+    def _hold(self, config: RunConfig, weights: Path | None, progress: Callable[[str], None]) -> None:
+        if weights and not holds_adapter(weights):
+            name, adapter = str(weights), None
+        else:
+            # A folder may be written again, and only a look-up on the Hub is slow enough to be worth keeping.
+            name, adapter = (loading.locate if os.path.isdir(config.model) else self._locate)(config.model)
+            adapter = weights or adapter
         wanted = adapter and (adapter, _version(adapter))
-        if self._engine is None or wanted != self._adapter:
-            assert self._policy is not None
-            policy, self._engine = self._policy, None
-            try:
-                self._policy = (
-                    loading.with_adapter_from(policy, adapter) if adapter else loading.without_adapter(policy)
-                )
-            except BaseException:
-                self._forget()  # Half an adapter may be left in it.
-                raise
-            self._engine, self._adapter = Engine(self._policy), wanted
-        return self._engine
+        swappable = adapter is None or leaves_base_alone(adapter)
+        base = (name, _version(Path(name)), config.precision, config.load_in_4bit, None if swappable else wanted)
+        if self._policy is None or base != self._base:
+            self._forget()
+            self._policy = loading.load(
+                name, config.precision, four_bit=config.load_in_4bit, progress=progress, adapter=adapter
+            )
+            self.info = _describe(config.model, self._policy)
+        elif wanted != self._adapter:
+            tokenizer = self._tokenizer(name, adapter, _version(adapter or Path(name)))
+            policy, self._engine = replace(self._policy, tokenizer=tokenizer), None
+            self._policy = loading.with_adapter_from(policy, adapter) if adapter else loading.without_adapter(policy)
+        self._base, self._adapter = base, wanted
 
     def _forget(self) -> None:
         self.info = self._policy = self._engine = self._base = self._adapter = None
         gc.collect()
 
 
-def _version(folder: Path) -> list[int]:
-    """Weights can be written again under the same name."""
-    return sorted(file.stat().st_mtime_ns for file in folder.glob("*.safetensors"))
+def _version(folder: Path) -> tuple[int, ...]:
+    """When the weights in `folder` were written, since they can be written again under the same name."""
+    return tuple(sorted(file.stat().st_mtime_ns for file in folder.glob("*.safetensors")))
 
 
 def _describe(name: str, policy: Policy) -> ModelInfo:

@@ -89,7 +89,7 @@ def _chats(run: Run) -> Iterator[dict[str, Any]]:
     for entry in (entry for group in groups.values() for entry in _worth_imitating(group)):
         record = run.episode(entry.offset)
         if record and all(turn["valid"] and not turn["cut_off"] for turn in record["turns"]):
-            for row in chat_rows(prompt, record):
+            for row in chat_rows(prompt, record, run.config.history):
                 if (text := json.dumps(row)) not in seen:
                     seen.add(text)
                     yield row | {"reward": record["reward"]}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from envs.errors import GymdeckError
@@ -12,10 +11,10 @@ from training.policy import loading
 
 def main(adapter: str, out: str, precision: str) -> None:
     try:
-        policy = loading.load(adapter, precision)
+        policy = loading.load(adapter, precision, merge=True)
     except GymdeckError as error:
         sys.exit(str(error))
-    replace(policy, model=policy.model.merge_and_unload(safe_merge=True)).save(Path(out))
+    policy.save(Path(out))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from envs.errors import BadInput
 from tests.training.workers.helpers import writer_at
-from training.config.files import MAX_CONFIG_BYTES, read_config_file, read_jsonl, read_settings
+from training.config.files import MAX_CONFIG_BYTES, read_config_file, read_settings
 from training.config.presets import make_config
 
 QUICK = settings(
@@ -152,40 +152,10 @@ def test_paths_in_a_config_are_found_beside_it(saved, tmp_path):
 
 
 @QUICK
-@given(
-    st.sampled_from(["a.toml", "a.json", "a.yaml", "a.jsonl"]), st.text("ab1e:=[]{},\"'\\/*&!<-#. \n\t", max_size=30)
-)
+@given(st.sampled_from(["a.toml", "a.json", "a.yaml"]), st.text("ab1e_:=[]{},\"'\\/*&!<-#.?|% \n\t", max_size=30))
 def test_any_text_is_read_or_refused(saved, name, text):
     try:
-        read = read_jsonl(saved(name, text)) if name.endswith("jsonl") else read_config_file(saved(name, text))
+        read = read_config_file(saved(name, text))
     except BadInput:
         return
-    assert isinstance(read, list if name.endswith("jsonl") else dict)
-
-
-ROWS = st.lists(st.fixed_dictionaries({"prompt": st.text(), "chosen_reward": st.integers()}), min_size=1, max_size=4)
-
-
-@settings(QUICK, max_examples=80)
-@given(ROWS, st.sampled_from(["\n", "\r\n", "\n\n", ",\n"]), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
-def test_rows_keep_their_values_and_line_numbers(saved, rows, newline, encoding):
-    lines = [
-        json.dumps({"Prompt": row["prompt"], "chosen-reward": row["chosen_reward"]}, ensure_ascii=False) for row in rows
-    ]
-    read = read_jsonl(saved("a.jsonl", newline.join(lines).encode(encoding)))
-    assert read == [(1 + at * newline.count("\n"), row) for at, row in enumerate(rows)]
-
-
-def test_fenced_rows_with_trailing_commas_keep_their_text(saved):
-    content = '```jsonl\n{"a": "x,] // y", "b": NaN,}\n```'
-    assert read_jsonl(saved("a.jsonl", content)) == [(2, {"a": "x,] // y", "b": None})]
-
-
-def test_a_json_list_is_read_as_rows(saved):
-    assert read_jsonl(saved("a.json", json.dumps([{"a": 1}, {"a": 2}], indent=1))) == [(2, {"a": 1}), (5, {"a": 2})]
-
-
-@pytest.mark.parametrize("row", ['{"a": 1', "[1]", "{'a': 1}", '{"a": 1, "A": 2}', '{"a":' * 10_000], ids=len)
-def test_a_bad_row_names_its_line(saved, row):
-    with pytest.raises(BadInput, match="line 3"):
-        read_jsonl(saved("a.jsonl", f'{{"a": 1}}\n\n{row}\n{{"a": 1}}\n'))
+    assert isinstance(read, dict)

@@ -12,6 +12,7 @@ from tests import tiny
 from tests.training.parts import Chatter, gradient, play, relative_error, shake, tokens_of, trainable
 from training.config import RunConfig
 from training.policy import loading
+from training.policy.adapter_files import adapter_settings
 from training.policy.engine import Engine
 
 IDS = torch.tensor([[20, 21, 22, 23]])
@@ -33,7 +34,7 @@ def test_plain_peft_loads_a_saved_adapter(tiny_model, tmp_path):
     assert torch.equal(loading.load(str(tmp_path / "adapter")).model(IDS).logits, expected)
     assert not torch.equal(loading.load(tiny_model).model(IDS).logits, expected)
     assert AutoTokenizer.from_pretrained(tmp_path / "adapter").chat_template == tiny.CHATML
-    assert loading.adapter_settings(tmp_path / "adapter")["lora_targets"] == ("q_proj", "v_proj")
+    assert adapter_settings(tmp_path / "adapter")["lora_targets"] == ("q_proj", "v_proj")
 
 
 def test_weights_are_taken_back_only_by_a_model_of_their_shape(tiny_model, tmp_path):
@@ -58,6 +59,20 @@ def test_a_model_that_cannot_be_used_is_refused_with_the_remedy(tiny_model, tmp_
     config = json.loads((copy("custom") / "config.json").read_text())
     config |= {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}}
     (tmp_path / "custom" / "config.json").write_text(json.dumps(config))
+    for name, kind in (("novel", "from_the_future"), ("encoder", "t5")):
+        (copy(name) / "config.json").write_text(json.dumps({"model_type": kind}))
+    (copy("headless") / "config.json").write_text(json.dumps(config | {"model_type": "llama", "mlp_bias": True}))
+    (tmp_path / "quantized").mkdir()
+    (tmp_path / "quantized" / "q4.gguf").write_bytes(b"GGUF")
+    for name, words in {
+        "novel": "architecture from_the_future",
+        "encoder": "architecture t5, which is not a causal",
+        "headless": "would be random",
+        "quantized": "is in GGUF",
+        "quantized/q4.gguf": "is in GGUF",
+    }.items():
+        with pytest.raises(BadInput, match=words):
+            loading.load(str(tmp_path / name))
     advice = {"bare": "no chat template", "pickled": "never loads pickled", "torn": "could not be loaded"}
     for name, words in (advice | {"custom": "its own code", "missing": "spelling"}).items():
         with pytest.raises(BadInput, match=words):
