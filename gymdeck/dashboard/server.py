@@ -23,6 +23,7 @@ from starlette.middleware import Middleware
 
 from envs import serve
 from envs.errors import BadInput, GymdeckError
+from envs.user.rows import MAX_DATA_BYTES
 from gymdeck.dashboard import page
 from gymdeck.dashboard.state import DashboardState
 from gymdeck.dashboard.tabs.demo.contest import load_for_visitors
@@ -30,7 +31,6 @@ from gymdeck.dashboard.visibility import Visibility
 from gymdeck.dashboard.web import hosting
 from gymdeck.dashboard.web.access import COOKIE, SIGNED_IN_SECONDS, Access, Refused
 from gymdeck.dashboard.web.guard import Guard
-from training.config.files import MAX_DATA_BYTES
 from training.console.terminal import say
 from training.workers.boot import boot
 
