@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Literal
 
 from benchmarks.targets import judge
-from envs import registry
-from envs.core import Episode, Step
-from envs.errors import InvalidAction
+from envs.core import Transcript
+from gymdeck.agent.conversation import Speaker
 from training.policy.model_process import ModelProcess
 from training.runs import Run
+from training.runs.weights import trained_weights
 
 Grade = Literal["sensible", "unhelpful", "harmful"]
 
@@ -70,17 +70,11 @@ def read_complaints() -> list[Complaint]:
 
 
 def first_commands(run: Run, complaints: list[Complaint]) -> list[str | None]:
-    """None stands for a reply that holds no command."""
-    with closing(registry.load("sysadmin")) as env, closing(ModelProcess()) as model:
-        agent = model.agent(run.config, env.prompt, env.action_format, run.path / "adapter", greedy=True)
-        replies = agent.reply([Episode(env.problem(0), 0, Step(complaint.text)) for complaint in complaints])
-    commands: list[str | None] = []
-    for reply in replies:
-        try:
-            commands.append(str(env.action_format.parse(reply.text if reply else "")))
-        except InvalidAction:
-            commands.append(None)
-    return commands
+    """What `gymdeck ask` would give. None stands for a reply that holds no command."""
+    speaker = Speaker.of_run(run, trained_weights(run))
+    with closing(ModelProcess()) as models:
+        actions = [speaker.answer(models, Transcript((complaint.text,))).action for complaint in complaints]
+    return [None if action is None else str(action) for action in actions]
 
 
 def score(run: Run) -> bool:

@@ -21,11 +21,12 @@ def _parsers(only: str | None) -> tuple[argparse.ArgumentParser, dict[str, argpa
     )
     parser.add_argument("--version", action="store_true", help="Print the version and stop")
     choices = parser.add_subparsers(title="commands", metavar="COMMAND")
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__) if not module.name.startswith("_")]
+    modules = [module.name for module in pkgutil.iter_modules(commands.__path__) if not module.name.startswith("_")]
+    names = [module.replace("_", "-") for module in modules]
     if only and only not in names:
         raise unknown("command", only, names)
     for name in [only] if only else names:
-        module = importlib.import_module(f"{commands.__name__}.{name}")
+        module = importlib.import_module(f"{commands.__name__}.{name.replace('-', '_')}")
         text = module.__doc__ or ""
         command = choices.add_parser(name, help=text.partition("\n")[0], description=text, allow_abbrev=False)
         command.set_defaults(_run=module.run)

@@ -1,0 +1,226 @@
+"""`gymdeck ask` and `gymdeck serve-agent`, with a tiny model and the official client."""
+
+import io
+import json
+import queue
+import sys
+import threading
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+import openai
+import pytest
+import requests
+import uvicorn
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from envs import registry
+from envs.actions import JsonAction
+from envs.attempt import Attempt
+from envs.core import Transcript
+from envs.errors import BadInput
+from envs.serve.wire import describe_format
+from gymdeck.agent import server
+from gymdeck.agent.chat_request import ChatRequest
+from gymdeck.agent.conversation import Speaker
+from gymdeck.cli import main
+from training.config.presets import make_config
+from training.policy import model_process
+from training.runs import Run, RunWriter, create
+
+KEY = "a-test-key"
+HELLO = [{"role": "user", "content": "The disk is full."}]
+
+
+def make_run(folder, model, **record):
+    writer = RunWriter(create(make_config({"model": model, "steps": 1, "max_new_tokens": 24}), folder).path)
+    with closing(registry.load("sysadmin")) as env:
+        own = {"prompt": env.prompt, "action_format": describe_format(env.action_format)}
+    writer.write_json("environment.json", own | record)
+    writer.end("finished", None)
+    return Run(folder)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, tiny_model):
+    import torch
+
+    from training.policy import loading
+
+    run = make_run(tmp_path_factory.mktemp("runs") / "trained", tiny_model)
+    policy = loading.for_training(loading.load(tiny_model), run.config)
+    torch.manual_seed(0)
+    for parameter in policy.trainable:
+        torch.nn.init.normal_(parameter, std=0.3)
+    policy.save(run.path / "adapter")
+    return run
+
+
+@pytest.fixture(scope="module")
+def models():
+    """One model process, which the commands are lent in place of their own, since starting one is slow."""
+    with closing(model_process.ModelProcess()) as process, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model_process, "ModelProcess", lambda: SimpleNamespace(agent=process.agent, close=lambda: None))
+        yield process
+
+
+@pytest.fixture
+def ask(run, models, capsys):
+    def call(*words):
+        capsys.readouterr()
+        assert main(["ask", str(run.path), *words, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return call
+
+
+@contextmanager
+def serving(run, key=""):
+    """`gymdeck serve-agent` on a thread, and the address that it listens on."""
+    started = queue.Queue()
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets):
+            await super().startup(sockets)
+            started.put((self, sockets[0].getsockname()))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(uvicorn, "Server", Server)
+        patch.setenv("GYMDECK_SERVE_TOKEN", key)
+        thread = threading.Thread(target=main, args=(["serve-agent", str(run.path), "--port", "0"],), daemon=True)
+        thread.start()
+        web, (host, port) = started.get(timeout=600)
+    try:
+        assert host == "127.0.0.1"
+        yield f"http://{host}:{port}"
+    finally:
+        web.should_exit = True
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def url(run, models):
+    with serving(run) as found:
+        yield found
+
+
+def client_for(url, key="none"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+
+@pytest.fixture
+def chat(url):
+    with client_for(url) as client:
+        yield lambda messages=HELLO, **more: client.chat.completions.create(model="any", messages=messages, **more)
+
+
+def text_of(completion):
+    return completion.choices[0].message.content
+
+
+def test_the_official_client_plays_a_whole_episode_with_the_replies_of_ask(run, ask):
+    env = registry.load("sysadmin")
+    with serving(run, KEY) as url, client_for(url, KEY) as client, Attempt(env, env.problem(0), max_turns=3) as attempt:
+        assert requests.get(f"{url}/health", timeout=60).ok
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").models.list()
+        (model,) = client.models.list()
+        words = [attempt.episode.start.observation]
+        while not attempt.over:
+            messages = attempt.episode.transcript.messages(env.prompt)
+            reply = text_of(client.chat.completions.create(model=model.id, messages=messages))
+            assert reply == ask(*words)["reply"]
+            words += ["--turn", reply, attempt.act(reply).step.observation]
+    assert len(set(attempt.episode.transcript.replies)) == 3
+
+
+def test_ask_is_greedy_unless_told_to_sample_and_uses_the_trained_weights(run, models, ask, monkeypatch):
+    greedy = ask("The disk is full.")
+    assert (greedy["action"], greedy["cut_off"]) == (None, True)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfThe disk is full.\r\n")))
+    assert ask("-") == greedy != ask("The disk is full.", "--sample")
+    assert Speaker.of_run(run).answer(models, Transcript(("The disk is full.",))).text != greedy["reply"]
+
+
+def test_a_json_action_is_decoded_under_the_grammar_of_the_run(tmp_path, tiny_model, models):
+    schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
+    run = make_run(tmp_path / "json", tiny_model, action_format=describe_format(JsonAction(schema)))
+    assert Speaker.of_run(run).answer(models, Transcript(("Choose.",))).action in ({"a": 1}, {"a": 2})
+
+
+def test_a_stream_adds_up_to_the_whole_reply(chat):
+    whole = chat()
+    for stop in (None, text_of(whole)[9:13]):
+        *chunks, usage = chat(stream=True, stop=stop, stream_options={"include_usage": True})
+        streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        assert streamed == text_of(chat(stop=stop)) == (text_of(whole).partition(stop)[0] if stop else text_of(whole))
+        assert (chunks[-1].choices[0].finish_reason, usage.usage) == ("stop" if stop else "length", whole.usage)
+
+
+def test_each_parameter_is_used_or_reported(chat):
+    greedy = text_of(chat())
+    assert text_of(chat(temperature=0, top_p=1, n=1)) == greedy
+    assert text_of(chat([{"role": "user", "content": [{"type": "text", "text": HELLO[0]["content"]}]}])) == greedy
+    assert text_of(chat(temperature=1, seed=1)) == text_of(chat(temperature=1, seed=1)) != greedy
+    assert chat(max_tokens=3).usage.completion_tokens == 3
+    assert chat([{"role": "system", "content": "Be brief."}, *HELLO]).usage.prompt_tokens > chat().usage.prompt_tokens
+    assert "top_p" in chat(top_p=0.5).notice
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"n": 2}, "one reply at a time"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "does not support tools"),
+        ({"messages": []}, "begin and end"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "hold text"),
+        ({"temperature": -1}, "temperature"),
+        ({"messages": [{"role": "user", "content": "a b " * 9000}], "stream": True}, "no room to reply"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_cause(chat, given, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        chat(**given)
+
+
+def test_the_limits_of_the_server(url, monkeypatch):
+    def status(**options):
+        options = {"data": json.dumps({"messages": HELLO}), **options}
+        return requests.post(f"{url}/v1/chat/completions", timeout=60, **options).status_code
+
+    assert status(data="{") == 400
+    assert status(data=" " * (server.MAX_REQUEST_BYTES + 1)) == 413
+    assert status(headers={"Origin": "http://other.test"}) == status(headers={"Host": "other.test"}) == 403
+    monkeypatch.setattr(server, "MAX_WAITING", 0)
+    assert status() == 429
+
+
+def test_bad_input_ends_with_status_2(run, tmp_path, tiny_model, capsys, monkeypatch):
+    monkeypatch.delenv("GYMDECK_SERVE_TOKEN", raising=False)
+    monkeypatch.setattr("envs.serve.listen", lambda *_: pytest.fail("It listened without a key."))
+    untrained = make_run(tmp_path / "untrained", tiny_model)
+    for words, message in (
+        (["ask", str(run.path), " "], "empty"),
+        (["ask", str(untrained.path), "Hello"], "no trained weights"),
+        (["serve-agent", str(run.path), "--host", "0.0.0.0"], "GYMDECK_SERVE_TOKEN"),
+    ):
+        assert main(words) == 2
+        assert message in capsys.readouterr().err
+
+
+ROLES = st.sampled_from(["system", "user", "assistant", "tool", "other"])
+MESSAGES = st.lists(st.fixed_dictionaries({"role": ROLES, "content": st.text(max_size=5) | st.none()}), max_size=5)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(MESSAGES)
+def test_any_messages_give_a_transcript_that_holds_them_all_or_a_refusal(messages):
+    try:
+        transcript = ChatRequest.read(json.dumps({"messages": messages}).encode()).transcript()
+    except BadInput:
+        return
+    assert len(transcript.observations) == len(transcript.replies) + 1
+    for message in messages:
+        side = transcript.replies if message["role"] == "assistant" else transcript.observations
+        assert message["role"] == "system" or any(message["content"] in text for text in side)
