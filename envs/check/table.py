@@ -34,22 +34,26 @@ class EpisodeLength:
 
 
 def estimate_tokens(text: str) -> int:
-    """The tokens that `text` takes as a chat message, without loading a tokenizer."""
-    return len(_TOKEN.findall(text)) + _TOKENS_AROUND_A_MESSAGE
+    """About how many tokens `text` takes, without loading a tokenizer."""
+    return len(_TOKEN.findall(text))
+
+
+def _message_tokens(text: str) -> int:
+    return estimate_tokens(text) + _TOKENS_AROUND_A_MESSAGE
 
 
 def typical_length(probes: Probes) -> EpisodeLength | None:
     """The median length of the expert's episodes, or else of random ones. A cut episode is scaled to its limit."""
     episodes = probes.played["expert"] or probes.played["random"] or [one for one in probes.begun if one.turns]
     endings = [len(episode.turns) for episode in probes.begun if probes.is_whole(episode)]
-    prompt, lengths = estimate_tokens(probes.env.prompt), []
+    prompt, lengths = _message_tokens(probes.env.prompt), []
     for episode in episodes:
         turns = len(episode.turns)
         if not probes.is_whole(episode):
             later = [ending for ending in endings if ending > turns]
             turns = min(round(median(later or [probes.env.max_turns])), probes.env.turn_limit(episode.problem))
-        start, *observations = map(estimate_tokens, episode.transcript.observations)
-        replies = map(estimate_tokens, episode.transcript.replies)
+        start, *observations = map(_message_tokens, episode.transcript.observations)
+        replies = map(_message_tokens, episode.transcript.replies)
         # The model never reads the last observation.
         lengths.append((turns, prompt + start + turns * fmean(replies) + (turns - 1) * fmean(observations)))
     if not lengths:

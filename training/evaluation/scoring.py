@@ -8,7 +8,8 @@ from typing import Any
 
 from envs.core import SPLITS, Environment, Split
 from envs.errors import BadInput, GymdeckError, unknown
-from training import report, rollout
+from training import rollout
+from training.report.scores import summary
 from training.config import RunConfig
 from training.policy.model_process import ModelProcess
 from training.rollout.problems import evaluation_problems
@@ -48,6 +49,6 @@ def score_agent(
         played = rollout.play(env, player, entries, **limits)
     if all(episode.reward is None for episode in played):
         raise GymdeckError(f"No episode could be scored. {played[0].error}")
-    table = report.summary([episode.record() for episode in played])
+    table = {task: one.model_dump(exclude_unset=True) for task, one in summary([e.record() for e in played]).items()}
     overall = dict(table.pop("all"))
     return {"reward": overall.pop("total_reward"), **overall, "split": entries[0][0].split, "tasks": table}

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from training.report import markdown, results
-from training.report.scores import summary
+from training.report.model import Results
 from training.runs import Run, RunWriter, files
 
-__all__ = ["summary", "write", "write_to"]
+__all__ = ["write", "write_to"]
 
 
 def write(writer: RunWriter, final: bool = False) -> None:
@@ -18,13 +17,11 @@ def write(writer: RunWriter, final: bool = False) -> None:
         write_to(writer.run, writer.path / "metrics", charts=final)
 
 
-def write_to(run: Run, folder: Path, charts: bool, notices: bool = True) -> dict[str, Any]:
+def write_to(run: Run, folder: Path, charts: bool, notices: bool = True) -> Results:
     """Returns what results.json holds. Notices are addressed to the run's owner, so a published report has none."""
     agents = results.evaluations(run)
-    found = results.build(run, agents)
-    if not notices:
-        found["notices"] = []
-    files.write_json(folder / "results.json", found)
+    found = results.build(run, agents, notices)
+    files.write_json(folder / "results.json", found.as_json())
     with files.replacing(folder / "results.md") as file:
         file.write(markdown.render(found).encode())
     if charts:

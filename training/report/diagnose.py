@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from statistics import fmean, variance
 
 from training.config import RunConfig
+from training.report.model import Collapse, read_results
 from training.runs import Run
 from training.runs.records import StepRow
 
@@ -217,6 +218,27 @@ _EPISODE_RULES: tuple[Callable[[Sequence[StepRow], RunConfig], Diagnosis | None]
 
 def diagnose(run: Run) -> list[Diagnosis]:
     """What is wrong now, or was when the run ended; causes before their effects. Empty for a healthy run."""
+    # The report has read the trained model's transcripts, which is too slow to do again on every look.
+    results = read_results({"collapse": (run.results or {}).get("collapse")})
+    return with_collapse(diagnose_training(run), results.collapse if results else None)
+
+
+def with_collapse(found: list[Diagnosis], collapse: Collapse | None) -> list[Diagnosis]:
+    """A collapse seen in the test is better evidence than one seen in training, and takes its place."""
+    if collapse is None:
+        return found
+    diagnosis = Diagnosis(
+        "collapsed",
+        "The policy has collapsed to one reply, and ignores what it observes.",
+        f"In its test, the trained model gave `{collapse.reply}` on {collapse.share:.0%} of {collapse.turns} turns.",
+        "Give it a warm start (search, a teacher or examples), lower learning_rate, or set beta to about 0.02. "
+        "`gymdeck check` tells whether one action really is the best.",
+    )
+    return [diagnosis, *(other for other in found if other.code != diagnosis.code)]
+
+
+def diagnose_training(run: Run) -> list[Diagnosis]:
+    """What the status and the GRPO steps show."""
     if run.damage:
         return []
     found, status, rows = [], run.status, run.steps()

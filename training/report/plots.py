@@ -13,9 +13,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from training.report import markdown
-from training.report.scores import BASE, BASELINE, MODELS, TRAINED, WARM, Record, agents_in, values_of
-from training.report.statistics import paired
+from training.report.model import BASE, BASELINE, CONSTANT, MODELS, TRAINED, WARM, Results, agents_in, label
+from training.report.scores import Record, values_of
+from training.report.statistics import interval
 from training.runs import Run
+from training.runs.records import ValidationRow
 
 _COLOURS = {BASE: "#0072b2", WARM: "#e69f00", TRAINED: "#009e73"}
 _GREY, _INK = "#a3a9b3", "#30343b"
@@ -27,20 +29,21 @@ _BARS = {
 }
 _DETAILS = {
     "level": "Level",
-    "flat_groups": "Flat groups",
+    "flat_groups": "Groups with equal rewards",
     "invalid_replies": "Invalid replies",
     "entropy": "Entropy",
     "kl": "KL from the warm start",
     "grad_norm": "Gradient norm",
-    "reply_tokens": "Tokens a reply",
+    "reply_tokens": "Tokens written an episode",
     "seconds": "Seconds a step",
 }
+_PHASES = {"base_model": (BASE, "base model"), "warm_start": (WARM, "warm start"), "grpo": (TRAINED, "GRPO")}
 _SHARES = ("fix_rate", "flat_groups", "invalid_replies")
 
 
 def _name(key: str) -> str:
     """A dollar sign would start a formula."""
-    return "".join(filter(str.isprintable, markdown.label(key)[:30])).replace("$", r"\$")
+    return "".join(filter(str.isprintable, label(key)[:30])).replace("$", r"\$")
 
 
 def _tidy(axes: Axes, title: str, grid: Any = "y") -> None:
@@ -52,17 +55,6 @@ def _tidy(axes: Axes, title: str, grid: Any = "y") -> None:
     axes.set_axisbelow(True)
 
 
-def _interval(values: Sequence[float], metric: str) -> tuple[float, float]:
-    """The 95% interval of one agent's mean."""
-    if metric == "fix_rate":
-        from scipy.stats import binomtest
-
-        return tuple(binomtest(round(sum(values)), len(values)).proportion_ci(method="wilson"))
-    mean = fmean(values)
-    around = paired([mean] * len(values), values)
-    return max(mean + around.low, min(values)), min(mean + around.high, max(values))
-
-
 def _bars(agents: Mapping[str, Sequence[Record]], metric: str) -> Figure | None:
     order = [*(phase for phase in agents if phase not in MODELS), *(key for key in MODELS if key in agents)]
     shown = {phase: values for phase in order if (values := values_of(agents[phase], metric))}
@@ -71,7 +63,7 @@ def _bars(agents: Mapping[str, Sequence[Record]], metric: str) -> Figure | None:
     figure = Figure((7, 1.2 + 0.42 * len(shown)), layout="constrained")
     axes = figure.subplots()
     for index, (phase, values) in enumerate(shown.items()):
-        mean, (low, high) = fmean(values), _interval(values, metric)
+        mean, (low, high) = fmean(values), interval(values, metric)
         axes.barh(index, mean, 0.62, color=_COLOURS.get(phase, _GREY))
         axes.plot([low, high], [index, index], color=_INK, linewidth=1.2)
         words = markdown.figure(mean, metric)
@@ -101,20 +93,52 @@ def _curve(axes: Axes, points: Sequence[tuple[int, float]], field: str, colour: 
     axes.plot(steps, smooth, color=colour, linewidth=2, marker=marker, label="smoothed" if window > 1 else "each step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     if field in _SHARES:
-        axes.set_ylim(-0.03, 1.03)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _as_percentages(axes)
 
 
-def _learning(points: Sequence[tuple[int, float]], field: str, metric: str, results: Mapping[str, Any]) -> Figure:
+def _as_percentages(axes: Axes) -> None:
+    axes.set_ylim(-0.03, 1.03)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _test_scores(axes: Axes, results: Results, metric: str, keys: Sequence[str]) -> None:
+    """A level line for the test score of each of these agents."""
+    dashes = iter([":", "-.", (0, (6, 3)), (0, (1, 3))])
+    for agent in agents_in(results):
+        if agent.key in keys and (score := agent.overall.value(metric)) is not None:
+            style: Any = "--" if agent.key in MODELS else next(dashes)
+            colour = _COLOURS.get(agent.key, "#6b7280")
+            axes.axhline(score, color=colour, linestyle=style, linewidth=1.2, label=f"{_name(agent.key)} (test)")
+
+
+def _validation(rows: Sequence[ValidationRow], field: str, metric: str, results: Results) -> Figure:
+    """The same validation problems from the base model through GRPO, against the run's clock."""
+    figure = Figure((7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    minutes, values = [row.seconds / 60 for row in rows], [getattr(row, field) for row in rows]
+    bands = [getattr(row, f"{field}_interval") or (value, value) for row, value in zip(rows, values, strict=True)]
+    if any(low < high for low, high in bands):
+        axes.fill_between(minutes, *zip(*bands, strict=True), color=_GREY, alpha=0.25, lw=0, label="95% interval")
+    for phase, (stage, name) in _PHASES.items():
+        if own := [index for index, row in enumerate(rows) if row.phase == phase]:
+            # A phase's line starts where the one before it ended.
+            line = slice(max(0, own[0] - 1), own[-1] + 1)
+            marked = list(range(own[0] - line.start, line.stop - line.start))
+            axes.plot(minutes[line], values[line], "o-", color=_COLOURS[stage], markevery=marked, label=name)
+    _test_scores(axes, results, metric, (CONSTANT, "search", "expert"))
+    if field in _SHARES:
+        _as_percentages(axes)
+    axes.set_xlabel("Minutes since the run began", fontsize=9)
+    _tidy(axes, f"{markdown.metric_name(metric).capitalize()} on {rows[-1].episodes} fixed validation problems")
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    return figure
+
+
+def _learning(points: Sequence[tuple[int, float]], field: str, metric: str, results: Results) -> Figure:
     figure = Figure((7, 3.6), layout="constrained")
     axes = figure.subplots()
     _curve(axes, points, field, _COLOURS[TRAINED])
-    dashes = iter([":", "-.", (0, (6, 3))])
-    for key, scores in agents_in(results).items():
-        style: Any = "--" if key in MODELS else next(dashes, None)
-        if key != TRAINED and style and (score := scores["all"][metric]) is not None:
-            colour = _COLOURS.get(key, "#6b7280")
-            axes.axhline(score, color=colour, linestyle=style, linewidth=1.2, label=f"{_name(key)} (test)")
+    _test_scores(axes, results, metric, (BASE, WARM, CONSTANT, "random", "search", "expert"))
     axes.set_xlabel("GRPO step", fontsize=9)
     _tidy(axes, f"{markdown.metric_name(metric).capitalize()} on training problems")
     figure.legend(loc="outside right center", frameon=False, fontsize=9)
@@ -143,9 +167,13 @@ def _details(run: Run) -> Figure | None:
 
 
 def _figures(
-    run: Run, agents: Mapping[str, Sequence[Record]], results: Mapping[str, Any]
+    run: Run, agents: Mapping[str, Sequence[Record]], results: Results
 ) -> Iterator[tuple[str, Figure | None]]:
-    for field, metric in (("reward", "total_reward"), ("fix_rate", "fix_rate")):
+    metrics_by_field = {"reward": "total_reward", "fix_rate": "fix_rate"}
+    for field, metric in metrics_by_field.items():
+        if rows := [row for row in run.validation() if getattr(row, field) is not None]:
+            yield f"validation_{field}", _validation(rows, field, metric, results)
+    for field, metric in metrics_by_field.items():
         if points := _points(run.steps(), field):
             yield f"{field}_curve", _learning(points, field, metric, results)
     for name, metrics in _BARS.items():
@@ -153,7 +181,7 @@ def _figures(
     yield "training_curves", _details(run)
 
 
-def draw(run: Run, agents: Mapping[str, Sequence[Record]], results: Mapping[str, Any]) -> dict[str, bytes]:
+def draw(run: Run, agents: Mapping[str, Sequence[Record]], results: Results) -> dict[str, bytes]:
     """Each chart that has something to show, as a PNG by its file name."""
     charts = {}
     with warnings.catch_warnings():

@@ -3,47 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-from training.report import markdown, privacy
-from training.report.diagnose import diagnose
-from training.report.scores import (
-    BASE,
-    BASELINE,
-    MODELS,
-    TRAINED,
-    WARM,
-    Record,
-    agents_in,
-    comparisons,
-    main_metric,
-    summary,
-)
+from training.report import failures, privacy
+from training.report.diagnose import diagnose_training, with_collapse
+from training.report.model import BASELINE, MODELS, TRAINED, Results, Scores, Training, label
+from training.report.scores import Record, comparisons, summary
+from training.report.verdict import verdict
 from training.runs import Run
 
 Agents = Mapping[str, Sequence[Record]]
 
+_TEST_SET = "@"
+"""Joins an agent's phase to the name of a further held-out set."""
+
+
+def _records(run: Run, phase: str) -> list[Record]:
+    """Of two rows for one problem, the later counts."""
+    offsets = {entry.group: entry.offset for entry in run.episodes(phase)}
+    return [row | {"offset": offset} for offset in offsets.values() if (row := run.episode(offset))]
+
+
+def _agent_and_test_set(phase: str) -> tuple[str, str]:
+    """A baseline's own name may hold the mark, as in MODEL@BASE_URL. No set's name holds a colon."""
+    agent, mark, name = phase.rpartition(_TEST_SET)
+    return (agent, name) if mark and ":" not in name else (phase, "")
+
+
+def _is_agent(phase: str) -> bool:
+    return phase in MODELS or phase.startswith(BASELINE)
+
 
 def evaluations(run: Run) -> Agents:
-    """The rows of each evaluation phase. Of two rows for one problem, the later counts."""
-    phases = [phase for phase in run.episode_phases() if phase in MODELS or phase.startswith(BASELINE)]
-    rows = {phase: {entry.group: run.episode(entry.offset) for entry in run.episodes(phase)} for phase in phases}
-    return {phase: found for phase in phases if (found := [row for row in rows[phase].values() if row])}
+    """The rows of each agent that was scored on the test problems."""
+    phases = [phase for phase in run.episode_phases() if _is_agent(phase) and not _agent_and_test_set(phase)[1]]
+    return {phase: records for phase in phases if (records := _records(run, phase))}
 
 
-def _training(run: Run) -> dict[str, Any]:
+def _test_sets(run: Run) -> dict[str, dict[str, Scores]]:
+    found: dict[str, dict[str, Scores]] = {}
+    for phase in run.episode_phases():
+        agent, name = _agent_and_test_set(phase)
+        if name and _is_agent(agent) and (records := _records(run, phase)):
+            found.setdefault(name, {})[agent.removeprefix(BASELINE)] = summary(records)
+    return found
+
+
+def _training(run: Run) -> Training:
     warm, steps = run.warm_start(), run.steps()
     warm_seconds, grpo_seconds = run.training_seconds()
-    return {
-        "warm_start_source": warm[-1].source if warm else None,
-        "warm_start_steps": warm[-1].step if warm else 0,
-        "warm_start_seconds": round(warm_seconds, 3),
-        "grpo_steps": steps[-1].step if steps else 0,
-        "grpo_seconds": round(grpo_seconds, 3),
-    }
+    return Training(
+        warm_start_source=warm[-1].source if warm else None,
+        warm_start_steps=warm[-1].step if warm else 0,
+        warm_start_seconds=round(warm_seconds, 3),
+        grpo_steps=steps[-1].step if steps else 0,
+        grpo_seconds=round(grpo_seconds, 3),
+    )
 
 
-def _caveats(agents: Agents, greedy: bool) -> Iterator[str]:
+def caveats(agents: Agents, greedy: bool) -> Iterator[str]:
+    """What the episodes themselves say about how far their scores can be trusted."""
     rows = max(agents.values(), key=len, default=())
     starts = len({(row["problem"]["task"], row["start"]) for row in rows if row["reward"] is not None})
     scored = sum(row["reward"] is not None for row in rows)
@@ -60,7 +78,7 @@ def _caveats(agents: Agents, greedy: bool) -> Iterator[str]:
     if greedy and starts < scored:
         yield "Greedy decoding repeats itself, so episodes that are exact repeats count once in an interval."
     for phase, records in agents.items():
-        name = markdown.label(phase.removeprefix(BASELINE))
+        name = label(phase.removeprefix(BASELINE))
         if lost := sum(row["reward"] is None for row in records):
             yield f"Outages took {lost} of {len(records)} episodes ({name}). They count in no average and no pair."
         unknown = sum(row["reward"] is not None and row["fixed"] is None for row in records)
@@ -68,63 +86,49 @@ def _caveats(agents: Agents, greedy: bool) -> Iterator[str]:
             yield f"{unknown} episodes ({name}) did not say whether they succeeded, and are not in the fix rate."
 
 
-def _judge(row: Mapping[str, Any], agents: Mapping[str, Any]) -> str:
-    metric, verdict = row["metric"], row["verdict"]
-    if row["before"] == WARM:
-        claims = {"better": "GRPO improved on the warm start", "worse": "GRPO made the warm-started model worse"}
-        claim = claims.get(verdict, "There are too few episodes to tell whether GRPO improved on the warm start")
-    else:
-        model = "trained model" if row["after"] == TRAINED else "warm-started model"
-        claim = f"The {model} is {verdict} than the base model"
-        if verdict not in ("better", "worse"):
-            claim = f"There are too few episodes to tell whether the {model} is better than the base model"
-    before, after = (markdown.figure(agents[row[end]]["all"][metric], metric) for end in ("before", "after"))
-    delta, interval = markdown.change(row)
-    return f"{claim}: {markdown.metric_name(metric)} went from {before} to {after} ({delta}, 95% interval {interval})."
+def _decoding(agents: Agents, greedy: bool, temperature: float) -> str:
+    how = "decoded greedily" if greedy else f"sampled at temperature {temperature:g}"
+    fewest, most = min(map(len, agents.values())), max(map(len, agents.values()))
+    if fewest == most:
+        return f"Models were {how}, on the same {most} test problems."
+    return (
+        f"Models were {how}. Agents played from {fewest} to {most} of the same test problems, "
+        "and each comparison uses only those that both played."
+    )
 
 
-def _verdict(results: Mapping[str, Any]) -> str:
-    agents = agents_in(results)
-    rows = {(row["before"], row["after"], row["metric"]): row for row in results["comparisons"]}
-    metric = main_metric(agents)
-    sentences = []
-    for before, after in [(BASE, TRAINED), (WARM, TRAINED)] if TRAINED in agents else [(BASE, WARM)]:
-        by_reward = rows.get((before, after, "total_reward"))
-        if by_reward and (before == BASE or results["training"]["grpo_steps"]):
-            row = rows.get((before, after, metric), by_reward)
-            sentences.append(_judge(row, agents))
-            if by_reward["verdict"] in {"better", "worse"} - {row["verdict"]}:
-                sentences.append(f"By reward it is {by_reward['verdict']} ({markdown.change(by_reward)[0]}).")
-    if agents.get(TRAINED, {}).get("all", {}).get("fix_rate") == 0:
-        sentences.append("The trained model fixed no test problem.")
-    if TRAINED not in agents:
-        off = not agents and not results["training_args"]["eval_episodes"]
-        sentences.append("Evaluation is off, so nothing was scored." if off else "No trained model has been scored.")
-    return " ".join(sentences) or "No problem has a score from both the base model and the trained one."
-
-
-def build(run: Run, agents: Agents) -> dict[str, Any]:
+def build(run: Run, agents: Agents, notices: bool = True) -> Results:
     config, environment, training = run.config, run.environment or {}, _training(run)
-    server, settings = privacy.server_of(config), privacy.public_config(config)
-    results: dict[str, Any] = {
-        "environment": str(environment.get("name") or settings["env"]),
-        "training_time_seconds": round(training["warm_start_seconds"] + training["grpo_seconds"], 3),
-        "training": training,
-        "baseline_agents": {
+    settings = privacy.public_config(config)
+
+    def public(text: str) -> str:
+        return privacy.hide_private(text, config)
+
+    results = Results(
+        verdict="",
+        environment=public(str(environment.get("name") or settings["env"])).replace(privacy.HIDDEN, "a server"),
+        training_time_seconds=round(training.warm_start_seconds + training.grpo_seconds, 3),
+        training=training,
+        baseline_agents={
             phase.removeprefix(BASELINE): summary(rows) for phase, rows in agents.items() if phase not in MODELS
         },
-        **{key: summary(agents[key]) for key in MODELS if key in agents},
-        "comparisons": comparisons(agents, config.eval_greedy),
-    }
+        comparisons=comparisons(agents, config.eval_greedy),
+        failures={key: failures.failure_groups(agents[key]) for key in MODELS if key in agents},
+        caveats=[public(str(text)) for text in (*(environment.get("caveats") or ()), *caveats(agents, config.eval_greedy))],
+        notices=[public(text) for text in run.notices.values() if notices],
+        training_args=settings,
+    )
+    for key in MODELS.keys() & agents.keys():
+        setattr(results, key, summary(agents[key]))
+    for groups in results.failures.values():
+        for group in groups:
+            group.last_reply = public(group.last_reply)
     if agents:
-        how = "decoded greedily" if config.eval_greedy else f"sampled at temperature {config.temperature:g}"
-        results["decoding"] = f"Models were {how}, on the same {max(map(len, agents.values()))} test problems."
-    remarks = {
-        "caveats": [*map(str, environment.get("caveats") or ()), *_caveats(agents, config.eval_greedy)],
-        "diagnoses": list(map(str, diagnose(run))),
-        "notices": list(run.notices.values()),
-    }
-    results |= privacy.each_text(remarks, lambda text: privacy.hide_address(text, server))
-    results["environment"] = privacy.hide_address(results["environment"], server).replace("[hidden]", "a server")
-    results["training_args"] = settings
-    return {"verdict": _verdict(results)} | results
+        results.decoding = _decoding(agents, config.eval_greedy, config.temperature)
+    if test_sets := _test_sets(run):
+        results.test_sets = test_sets
+    if collapse := failures.collapse(agents.get(TRAINED, ())):
+        results.collapse = collapse.model_copy(update={"reply": public(collapse.reply)})
+    results.diagnoses = [public(str(found)) for found in with_collapse(diagnose_training(run), results.collapse)]
+    results.verdict = verdict(results)
+    return results

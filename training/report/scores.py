@@ -8,14 +8,12 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from training.report.model import ALL, BASE, BASELINE, MODELS, TRAINED, WARM, Averages, Comparison, Scores
 from training.report.statistics import paired
 
 Record = Mapping[str, Any]
 
-BASE, WARM, TRAINED = "base_model", "warm_start_model", "trained_model"
-MODELS = {BASE: "base model", WARM: "after warm start", TRAINED: "trained model"}
-BASELINE = "baseline:"
-NOT_MEASURES = frozenset({"total_reward", "fix_rate", "episodes", "unscored", "levels"})
+NOT_MEASURES = frozenset(Averages.model_fields)
 
 # A measure is only a name, and "better" needs a direction. The others are averaged, but not judged.
 _MORE_IS_BETTER = re.compile(r"(?<![a-z])(found|fixed|diagnosed|passed|solved|coverage)(?![a-z])")
@@ -37,13 +35,16 @@ def _measures(records: Sequence[Record]) -> list[str]:
     return sorted({name for record in records for name in record["measures"]} - NOT_MEASURES)
 
 
-def _averages(records: Sequence[Record]) -> dict[str, Any]:
-    means = {}
+def _averages(records: Sequence[Record], by_level: bool = False) -> Averages:
+    means: dict[str, Any] = {}
     for metric in ("total_reward", "fix_rate", *_measures(records)):
         values = values_of(records, metric)
         means[metric] = fmean(values) if values else None
     unscored = sum(record["reward"] is None for record in records)
-    return means | {"episodes": len(records) - unscored} | ({"unscored": unscored} if unscored else {})
+    means |= {"episodes": len(records) - unscored} | ({"unscored": unscored} if unscored else {})
+    if by_level:
+        means["levels"] = {level: _averages(part) for level, part in _by(records, "level").items()}
+    return Averages.model_validate(means)
 
 
 def _by(records: Sequence[Record], field: str) -> dict[str, list[Record]]:
@@ -53,13 +54,10 @@ def _by(records: Sequence[Record], field: str) -> dict[str, list[Record]]:
     return found
 
 
-def summary(records: Sequence[Record]) -> dict[str, Any]:
+def summary(records: Sequence[Record]) -> Scores:
     """One agent's averages for `all` and for each task, each also by level. Unscored episodes count in none."""
-    tasks = {"all (task)" if task == "all" else task: rows for task, rows in _by(records, "task").items()}
-    return {
-        task: _averages(rows) | {"levels": {level: _averages(part) for level, part in _by(rows, "level").items()}}
-        for task, rows in ({"all": records} | tasks).items()
-    }
+    tasks = {f"{ALL} (task)" if task == ALL else task: rows for task, rows in _by(records, "task").items()}
+    return {task: _averages(rows, by_level=True) for task, rows in ({ALL: records} | tasks).items()}
 
 
 def _trajectory(record: Record) -> tuple[Any, ...]:
@@ -67,35 +65,36 @@ def _trajectory(record: Record) -> tuple[Any, ...]:
     return record["problem"]["task"], record["start"], record["reward"], *turns
 
 
-def _compare(before: Sequence[Record], after: Sequence[Record], greedy: bool) -> Iterator[dict[str, Any]]:
-    by_group = {record["group"]: record for record in before}
-    both = [(by_group[record["group"]], record) for record in after if record["group"] in by_group]
-    for metric in ("total_reward", "fix_rate", *filter(_MORE_IS_BETTER.search, _measures(after))):
+def compare(agents: Mapping[str, Sequence[Record]], before: str, after: str, greedy: bool) -> Iterator[Comparison]:
+    """One row for each metric, over the problems that both agents have a value for. A baseline loses its prefix."""
+    by_group = {record["group"]: record for record in agents[before]}
+    both = [(by_group[record["group"]], record) for record in agents[after] if record["group"] in by_group]
+    for metric in ("total_reward", "fix_rate", *filter(_MORE_IS_BETTER.search, _measures(agents[after]))):
         pairs = [pair for pair in both if all(value_of(record, metric) is not None for record in pair)]
         if pairs:
             # A greedy model plays one problem the same way each time, so playing it again is no more evidence.
-            independent = (
-                len({(_trajectory(first), _trajectory(second)) for first, second in pairs}) if greedy else None
+            independent = len({tuple(map(_trajectory, pair)) for pair in pairs}) if greedy else None
+            first, second = (values_of(side, metric) for side in zip(*pairs, strict=True))
+            yield Comparison(
+                before=before.removeprefix(BASELINE),
+                after=after,
+                metric=metric,
+                **asdict(paired(first, second, independent)),
+                before_mean=fmean(first),
+                after_mean=fmean(second),
             )
-            scores = [values_of(side, metric) for side in zip(*pairs, strict=True)]
-            yield {"metric": metric} | asdict(paired(scores[0], scores[1], independent))
 
 
-def comparisons(agents: Mapping[str, Sequence[Record]], greedy: bool) -> list[dict[str, Any]]:
-    """`agents` holds each evaluation phase's rows. A baseline is named in the result without its prefix."""
+def comparisons(agents: Mapping[str, Sequence[Record]], greedy: bool) -> list[Comparison]:
+    """`agents` holds each evaluation phase's rows."""
     wanted = [(BASE, WARM), (WARM, TRAINED), (BASE, TRAINED)]
     wanted += [(phase, TRAINED) for phase in agents if phase.startswith(BASELINE)]
     return [
-        {"before": before.removeprefix(BASELINE), "after": after} | row
+        row
         for before, after in wanted
         if before in agents and after in agents
-        for row in _compare(agents[before], agents[after], greedy)
+        for row in compare(agents, before, after, greedy)
     ]
-
-
-def main_metric(agents: Mapping[str, Any]) -> str:
-    """Success is what was asked for. Reward is the guide only where success is unknown, or no model has any."""
-    return "fix_rate" if any(agents[key]["all"]["fix_rate"] for key in MODELS if key in agents) else "total_reward"
 
 
 def agents_in(results: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -1,10 +1,11 @@
-"""Paired differences between two agents that played the same problems."""
+"""Intervals for one agent's mean, and for the paired difference between two that played the same problems."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Literal
 
 Verdict = Literal["better", "worse", "too few episodes to tell"]
@@ -47,3 +48,23 @@ def paired(before: Sequence[float], after: Sequence[float], independent: int | N
         low, high = max(low, -1.0), min(high, 1.0)
     verdict: Verdict = "better" if low > 0 else "worse" if high < 0 else "too few episodes to tell"
     return Difference(delta, low, high, count, verdict)
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The 95% interval of one agent's mean reward, by the same method, and never beyond the scores seen."""
+    mean = math.fsum(values) / len(values)
+    around = paired([mean] * len(values), values)
+    return max(mean + around.low, min(values)), min(mean + around.high, max(values))
+
+
+def rate_interval(values: Sequence[float]) -> tuple[float, float]:
+    """Wilson's 95% interval for scores of 0 and 1."""
+    # scipy.stats has this, but takes a second to import, which a short `gymdeck eval` would feel.
+    count, rate, z = len(values), math.fsum(values) / len(values), NormalDist().inv_cdf(0.975)
+    centre = (rate * count + z**2 / 2) / (count + z**2)
+    margin = z * math.sqrt(rate * (1 - rate) * count + z**2 / 4) / (count + z**2)
+    return max(0.0, min(rate, centre - margin)), min(1.0, max(rate, centre + margin))
+
+
+def interval(values: Sequence[float], metric: str) -> tuple[float, float]:
+    return rate_interval(values) if metric == "fix_rate" else mean_interval(values)

@@ -11,8 +11,9 @@ from tests.training.report.made_up import empty_run, episode, lost, score, whole
 from training import report
 from training.report.markdown import plain
 from training.report.privacy import hide_address, hide_server
+from training.report.scores import summary
 from training.runs import RunWriter
-from training.runs.records import StepRow
+from training.runs.records import StepRow, ValidationRow
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
@@ -29,6 +30,10 @@ def row_of(results, before, metric, after="trained_model"):
 
 def test_a_whole_run_gets_every_table_comparison_and_chart(tmp_path):
     writer = whole_run(tmp_path)
+    for step, phase in enumerate(("base_model", "warm_start", "warm_start", "grpo", "grpo")):
+        score_now = step / 5
+        row = ValidationRow(phase=phase, step=step, seconds=60 * step, reward=score_now, fix_rate=score_now, episodes=32)
+        writer.add_validation(row.model_copy(update={"reward_interval": (score_now - 0.1, score_now + 0.1)}))
     results, text = written(writer, final=True)
     assert results["training_time_seconds"] == 20 * 5 + 40 * 6
     assert set(results["baseline_agents"]) == {"random", "expert"}
@@ -45,17 +50,19 @@ def test_a_whole_run_gets_every_table_comparison_and_chart(tmp_path):
     assert "total_bugs" not in {row["metric"] for row in results["comparisons"]}
     assert "GRPO improved on the warm start" in results["verdict"] and results["verdict"] in text
     assert "temperature 1" in text and results["caveats"] == []
-    assert MARKDOWN.render(text).count("<table>") == 4
+    assert MARKDOWN.render(text).count("<table>") == 5
     assert max(len(line) for line in text.splitlines() if line.startswith("|")) <= 100
     plots = {path.stem: path.read_bytes() for path in (writer.path / "metrics" / "plots").iterdir()}
     comparisons = {f"{name}_comparison" for name in ("reward", "fix_rate", "bugs", "coverage")}
-    assert set(plots) == comparisons | {"reward_curve", "fix_rate_curve", "training_curves"}
+    curves = {"validation_reward", "validation_fix_rate", "reward_curve", "fix_rate_curve", "training_curves"}
+    assert set(plots) == comparisons | curves
     assert all(image.startswith(b"\x89PNG") for image in plots.values())
 
 
 def test_a_summary_is_by_task_and_level_and_leaves_out_unscored_episodes():
     played = [episode(0, True, measures={"bugs_found": 2}), episode(1, False, 0.5), episode(2, False, 0.0), lost(3)]
-    table = report.summary([one.record() for one in played])
+    table = summary([one.record() for one in played])
+    table = {task: averages.model_dump(exclude_unset=True) for task, averages in table.items()}
     levels = table["all"].pop("levels")
     assert table["all"] == {"total_reward": 0.5, "fix_rate": 1 / 3, "bugs_found": 2, "episodes": 3, "unscored": 1}
     assert levels["1"] == {"total_reward": 0.5, "fix_rate": 0, "episodes": 1, "unscored": 1}
@@ -64,10 +71,10 @@ def test_a_summary_is_by_task_and_level_and_leaves_out_unscored_episodes():
 
 
 def test_an_environments_names_cannot_replace_the_reports_own():
-    table = report.summary(
+    table = summary(
         [episode(0, True, task="all", measures={"episodes": 9}).record(), episode(2, False).record()]
     )
-    assert (table["all"]["episodes"], table["all (task)"]["episodes"]) == (2, 1)
+    assert (table["all"].episodes, table["all (task)"].episodes) == (2, 1)
 
 
 def test_pairs_follow_the_problem_and_drop_where_either_side_is_unscored(tmp_path):

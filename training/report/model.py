@@ -1,0 +1,177 @@
+"""results.json as types. Fields are named as its keys, and what was not measured is absent or null."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+BASE, WARM, TRAINED = "base_model", "warm_start_model", "trained_model"
+MODELS = {BASE: "base model", WARM: "after warm start", TRAINED: "trained model"}
+BASELINE = "baseline:"
+CONSTANT = "constant"
+ALL = "all"
+
+Kind = Literal["script", "expert", "base", "warm", "trained"]
+_KINDS: dict[str, Kind] = {"expert": "expert", BASE: "base", WARM: "warm", TRAINED: "trained"}
+_LABELS = MODELS | {CONSTANT: "best constant", "earlier_run": "earlier run"}
+
+
+class Averages(BaseModel):
+    """Means over some of an agent's episodes. The environment's own measures are stored beside the fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    total_reward: float | None = None
+    fix_rate: float | None = None
+    episodes: int = 0
+    unscored: int = 0
+    levels: dict[str, Averages] = {}
+
+    @property
+    def measures(self) -> dict[str, float]:
+        return {name: value for name, value in (self.model_extra or {}).items() if isinstance(value, int | float)}
+
+    def value(self, metric: str) -> float | None:
+        return {"total_reward": self.total_reward, "fix_rate": self.fix_rate, **self.measures}.get(metric)
+
+
+Scores = dict[str, Averages]
+"""One agent's averages for `all` and for each task."""
+
+
+class Comparison(BaseModel):
+    """A paired difference, over the problems that both agents were scored on."""
+
+    before: str
+    after: str
+    metric: str
+    delta: float
+    low: float
+    high: float
+    problems: int = 0
+    verdict: str = ""
+    before_mean: float | None = None
+    after_mean: float | None = None
+
+
+class FailedEpisode(BaseModel):
+    group: int
+    task: str
+    level: int
+    offset: int | None = None
+    """Where its row starts in episodes.jsonl, which is what `Run.episode` takes."""
+
+
+class FailureGroup(BaseModel):
+    """Failed episodes that ended the same way."""
+
+    code: str
+    label: str
+    count: int
+    last_reply: str = ""
+    """The commonest last reply among them."""
+    episodes: list[FailedEpisode] = []
+    """The first few dozen."""
+
+
+class Collapse(BaseModel):
+    """The trained model gave one reply on nearly every turn of its test."""
+
+    reply: str
+    share: float
+    turns: int
+
+
+class Training(BaseModel):
+    warm_start_source: str | None = None
+    warm_start_steps: int = 0
+    warm_start_seconds: float = 0.0
+    grpo_steps: int = 0
+    grpo_seconds: float = 0.0
+
+
+class Results(BaseModel):
+    verdict: str = ""
+    environment: str = ""
+    training_time_seconds: float = 0.0
+    training: Training = Training()
+    baseline_agents: dict[str, Scores] = {}
+    base_model: Scores | None = None
+    warm_start_model: Scores | None = None
+    trained_model: Scores | None = None
+    test_sets: dict[str, dict[str, Scores]] = {}
+    """Further held-out sets by name, and in each the scores by agent."""
+    comparisons: list[Comparison] = []
+    failures: dict[str, list[FailureGroup]] = {}
+    """By model, the commonest way first."""
+    collapse: Collapse | None = None
+    decoding: str = ""
+    caveats: list[str] = []
+    diagnoses: list[str] = []
+    notices: list[str] = []
+    training_args: dict[str, Any] = {}
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.as_json()[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.as_json().get(key, default)
+
+
+@dataclass(frozen=True)
+class ScoredAgent:
+    key: str
+    """A model's phase, or a baseline's name."""
+    scores: Scores
+
+    @property
+    def phase(self) -> str:
+        return self.key if self.key in MODELS else BASELINE + self.key
+
+    @property
+    def label(self) -> str:
+        return label(self.key)
+
+    @property
+    def kind(self) -> Kind:
+        return _KINDS.get(self.key, "script")
+
+    @property
+    def overall(self) -> Averages:
+        return self.scores[ALL]
+
+    @property
+    def tasks(self) -> Scores:
+        return {task: averages for task, averages in self.scores.items() if task != ALL}
+
+
+def label(key: str) -> str:
+    return _LABELS.get(key, key)
+
+
+def read_results(stored: Mapping[str, Any] | None) -> Results | None:
+    """None where there is no file, or it is not a report."""
+    try:
+        return Results.model_validate(stored)
+    except ValidationError:
+        return None
+
+
+def agents_in(results: Results | None) -> list[ScoredAgent]:
+    """The agents that have been scored so far, baselines first."""
+    if results is None:
+        return []
+    models = {BASE: results.base_model, WARM: results.warm_start_model, TRAINED: results.trained_model}
+    tables = {**results.baseline_agents, **models}
+    return [ScoredAgent(key, scores) for key, scores in tables.items() if scores and ALL in scores]
+
+
+def main_metric(agents: list[ScoredAgent]) -> str:
+    """Success is what was asked for. Reward is the guide only where success is unknown, or no model has any."""
+    return "fix_rate" if any(agent.overall.fix_rate for agent in agents if agent.key in MODELS) else "total_reward"
