@@ -33,11 +33,17 @@ def expert_obstacle(
         entries = [(problem, 0) for problem in balanced_problems(env, "train", [level], task, _PROBLEMS)]
         free = limited = rollout.play(env, expert, entries)
         if (max_turns or env.max_turns) < env.max_turns or max_observation_chars < MAX_OBSERVATION_CHARS:
-            limited = rollout.play(env, expert, entries, max_turns=max_turns, max_observation_chars=max_observation_chars)
+            limited = rollout.play(
+                env, expert, entries, max_turns=max_turns, max_observation_chars=max_observation_chars
+            )
         stopped = 0
         for whole, cut in zip(free, limited, strict=True):
             causes = {}
-            if whole.fixed is not False and max_new_tokens and _longest_reply(whole) > _ESTIMATE_MARGIN * max_new_tokens:
+            if (
+                whole.fixed is not False
+                and max_new_tokens
+                and _longest_reply(whole) > _ESTIMATE_MARGIN * max_new_tokens
+            ):
                 causes["max_new_tokens"] = _longest_reply(whole)
             if _fell_short(whole, cut) and max_turns and len(whole.turns) > max_turns:
                 causes["max_turns"] = len(whole.turns)

@@ -9,9 +9,9 @@ from typing import Any
 from envs.core import SPLITS, Environment, Split
 from envs.errors import BadInput, GymdeckError, unknown
 from training import rollout
-from training.report.scores import summary
 from training.config import RunConfig
 from training.policy.model_process import ModelProcess
+from training.report.scores import summary
 from training.rollout.problems import evaluation_problems
 from training.runs import Run
 from training.runs.weights import trained_weights

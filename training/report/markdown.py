@@ -143,7 +143,12 @@ def failures_section(results: Results) -> list[str]:
 def differences_table(titled: Sequence[tuple[str, Comparison]]) -> str:
     """A title is written once, on the first of its rows."""
     rows = [
-        [title if not index or title != titled[index - 1][0] else "", metric_name(row.metric), *change(row), row.verdict]
+        [
+            title if not index or title != titled[index - 1][0] else "",
+            metric_name(row.metric),
+            *change(row),
+            row.verdict,
+        ]
         for index, (title, row) in enumerate(titled)
     ]
     return table(["Change", "Metric", "Difference", "95% interval", "Verdict"], rows, (2, 3))

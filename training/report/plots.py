@@ -166,9 +166,7 @@ def _details(run: Run) -> Figure | None:
     return figure
 
 
-def _figures(
-    run: Run, agents: Mapping[str, Sequence[Record]], results: Results
-) -> Iterator[tuple[str, Figure | None]]:
+def _figures(run: Run, agents: Mapping[str, Sequence[Record]], results: Results) -> Iterator[tuple[str, Figure | None]]:
     metrics_by_field = {"reward": "total_reward", "fix_rate": "fix_rate"}
     for field, metric in metrics_by_field.items():
         if rows := [row for row in run.validation() if getattr(row, field) is not None]:

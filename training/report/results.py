@@ -114,7 +114,9 @@ def build(run: Run, agents: Agents, notices: bool = True) -> Results:
         },
         comparisons=comparisons(agents, config.eval_greedy),
         failures={key: failures.failure_groups(agents[key]) for key in MODELS if key in agents},
-        caveats=[public(str(text)) for text in (*(environment.get("caveats") or ()), *caveats(agents, config.eval_greedy))],
+        caveats=[
+            public(str(text)) for text in (*(environment.get("caveats") or ()), *caveats(agents, config.eval_greedy))
+        ],
         notices=[public(text) for text in run.notices.values() if notices],
         training_args=settings,
     )

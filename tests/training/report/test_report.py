@@ -32,7 +32,9 @@ def test_a_whole_run_gets_every_table_comparison_and_chart(tmp_path):
     writer = whole_run(tmp_path)
     for step, phase in enumerate(("base_model", "warm_start", "warm_start", "grpo", "grpo")):
         score_now = step / 5
-        row = ValidationRow(phase=phase, step=step, seconds=60 * step, reward=score_now, fix_rate=score_now, episodes=32)
+        row = ValidationRow(
+            phase=phase, step=step, seconds=60 * step, reward=score_now, fix_rate=score_now, episodes=32
+        )
         writer.add_validation(row.model_copy(update={"reward_interval": (score_now - 0.1, score_now + 0.1)}))
     results, text = written(writer, final=True)
     assert results["training_time_seconds"] == 20 * 5 + 40 * 6
@@ -71,9 +73,7 @@ def test_a_summary_is_by_task_and_level_and_leaves_out_unscored_episodes():
 
 
 def test_an_environments_names_cannot_replace_the_reports_own():
-    table = summary(
-        [episode(0, True, task="all", measures={"episodes": 9}).record(), episode(2, False).record()]
-    )
+    table = summary([episode(0, True, task="all", measures={"episodes": 9}).record(), episode(2, False).record()])
     assert (table["all"].episodes, table["all (task)"].episodes) == (2, 1)
 
 

@@ -24,7 +24,11 @@ def failed(index, reason=None, end=End.DONE, valid=True, cut_off=False, fixed=Fa
 
 @pytest.mark.parametrize(
     ("right", "words"),
-    [(60, "It is better than the best constant"), (33, "show, it is no better than"), (4, "no better than the best constant action, but worse")],
+    [
+        (60, "It is better than the best constant"),
+        (33, "show, it is no better than"),
+        (4, "no better than the best constant action, but worse"),
+    ],
 )
 def test_the_verdict_measures_the_agent_against_the_best_constant(tmp_path, right, words):
     writer = empty_run(tmp_path)
@@ -73,7 +77,11 @@ def test_how_an_episode_failed(played, code):
 
 def test_failures_are_grouped_and_lead_to_their_transcripts(tmp_path):
     writer = empty_run(tmp_path)
-    played = [episode(0, True), failed(1, "destroyed", reply="rm app.conf"), *(failed(n, "out_of_turns") for n in (2, 3))]
+    played = [
+        episode(0, True),
+        failed(1, "destroyed", reply="rm app.conf"),
+        *(failed(n, "out_of_turns") for n in (2, 3)),
+    ]
     score(writer, "trained_model", played)
     results, text = written(writer)
     slow, harmful = results.failures["trained_model"]
