@@ -52,11 +52,11 @@ def expert_obstacle(
             stopped += bool(causes)
             needs |= {name: max(needs[name], need) for name, need in causes.items()}
         if stopped:
-            lost.append(f"{stopped} of {len(entries)} problems" + (f" at level {level}" if len(env.levels) > 1 else ""))
+            lost.append(f"{stopped} of {len(entries)}" + (f" at level {level}" if len(env.levels) > 1 else ""))
     if not lost:
         return None
     remedy = " and ".join(f"{name} to at least {need}" for name, need in needs.items() if need)
-    return f"Under these limits even the expert fails {', and '.join(lost)} that it otherwise solves. Raise {remedy}."
+    return f"Under these limits even the expert fails problems that it can solve: {', '.join(lost)}. Raise {remedy}."
 
 
 def _fell_short(whole: Episode, cut: Episode) -> bool:

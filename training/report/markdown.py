@@ -32,6 +32,15 @@ def plain(text: object) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(line.split()))
 
 
+def for_terminal(text: str) -> str:
+    """Markdown without the backslashes that `plain` added. Table cells keep their width."""
+
+    def unescaped(cell: re.Match[str]) -> str:
+        return re.sub(r"\\(.)", r"\1", cell[1]).ljust(len(cell[1]) if cell[2] else 0) + cell[2]
+
+    return re.sub(r"((?:\\.|[^|\n])+)(\|?)", unescaped, text)
+
+
 def metric_name(metric: str) -> str:
     return "reward" if metric == "total_reward" else metric.replace("_pct", " (%)").replace("_", " ")
 

@@ -12,6 +12,11 @@ from training.runs import files
 from training.runs.records import StepRow
 
 
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path
+
+
 def healthy(seed, steps=100, start=0.35, end=0.92):
     """Steps of 2 groups of 8. Problems differ widely, so that by the end about half of the groups all succeed."""
     rng, rows = random.Random(seed), []

@@ -9,10 +9,10 @@ from markdown_it import MarkdownIt
 
 from tests.training.report.made_up import empty_run, episode, lost, score, whole_run
 from training import report
-from training.report.markdown import plain
+from training.report.markdown import for_terminal, plain
 from training.report.privacy import hide_address, hide_server
 from training.report.scores import summary
-from training.runs import RunWriter
+from training.runs import RunWriter, files
 from training.runs.records import StepRow, ValidationRow
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -35,7 +35,8 @@ def test_a_whole_run_gets_every_table_comparison_and_chart(tmp_path):
         row = ValidationRow(
             phase=phase, step=step, seconds=60 * step, reward=score_now, fix_rate=score_now, episodes=32
         )
-        writer.add_validation(row.model_copy(update={"reward_interval": (score_now - 0.1, score_now + 0.1)}))
+        row.reward_interval = score_now - 0.1, score_now + 0.1
+        files.append(writer.path / files.VALIDATION, files.to_json(row.model_dump()))
     results, text = written(writer, final=True)
     assert results["training_time_seconds"] == 20 * 5 + 40 * 6
     assert set(results["baseline_agents"]) == {"random", "expert"}
@@ -155,6 +156,11 @@ def test_escaped_text_renders_as_itself(text):
     parts = MARKDOWN.parseInline(plain(text))[0].children
     assert {part.type for part in parts} <= {"text"}
     assert "".join(part.content for part in parts) == " ".join(text.replace("\x1b", " ").split())
+
+
+def test_a_terminal_gets_no_backslashes_and_straight_columns():
+    lines = for_terminal(report.markdown.table(["Reply", "N"], [["<b>a | c\\d</b>", 1], ["x", 2]])).splitlines()
+    assert "<b>a | c\\d</b>" in lines[2] and len(set(map(len, lines))) == 1
 
 
 def test_only_rank_zero_writes(tmp_path, monkeypatch):
