@@ -170,6 +170,8 @@ def _notes(probes: Probes, seeding: str, long_episode: Episode | None) -> Iterat
         )
     if seeding == "random" and not env.caveats:
         yield "A problem does not start the same way twice, so episodes are grouped by their start."
+    if probes.crashes:
+        yield f"{len(probes.crashes)} episodes crashed, and were played again. The first: {probes.crashes[0]}"
     if stalling := rewards.stalling_note(probes):
         yield stalling
 

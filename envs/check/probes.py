@@ -10,11 +10,11 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Literal
 
-from tenacity import RetryCallState, Retrying, retry_if_exception_type
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, retry_if_not_exception_type, stop_after_attempt
 
 from envs.attempt import Attempt, scripted_reply
 from envs.core import End, Environment, Episode, Problem, Script, Transcript, key_of
-from envs.errors import BadInput, EnvironmentCrash, InvalidAction, Outage
+from envs.errors import BadInput, CallFailed, CallTimedOut, EnvironmentCrash, InvalidAction, Outage
 from envs.random_actions import nonsense_script, random_script
 
 MAX_REQUESTS = 700
@@ -31,6 +31,7 @@ _LONGEST_IN_PROCESS = 1000
 _ROUNDS = 6
 _SEEDS = 4
 _OUTAGE_WAITS = (0.2, 1.0, 3.0)
+_LONGEST_WAIT = 30
 _SECONDS_BETWEEN_REPORTS = 2
 
 
@@ -56,6 +57,8 @@ class Probes:
         self.begun: list[Episode] = []
         """Every episode, also those that were played for their start alone or that the budget cut short."""
         self.step_seconds: list[float] = []
+        self.crashes: list[str] = []
+        """The cause of each crash that did not come back when its episode was played again."""
         self.requests = 0
         self.out_of_time = False
         self.draw = random_script(env.action_format, env.instructions)
@@ -183,14 +186,26 @@ class Probes:
         return episode
 
     def play(self, problem: Problem, script: Script, key: int, turns: int) -> Episode:
-        """One episode, played again if an outage takes it. Raises BudgetSpent rather than go over the budget."""
+        """One episode, played again if an outage or a passing crash takes it. Raises BudgetSpent at the budget."""
         retrying = Retrying(
-            retry=retry_if_exception_type(Outage),
-            wait=_outage_wait,
-            stop=lambda state: state.attempt_number > len(_OUTAGE_WAITS),
+            retry=retry_if_exception_type((Outage, CallFailed)) & retry_if_not_exception_type(CallTimedOut),
+            wait=self._wait,
+            stop=stop_after_attempt(len(_OUTAGE_WAITS) + 1),
+            before_sleep=self._note_crash,
             reraise=True,
         )
         return retrying(self._attempt, problem, script, key, turns)
+
+    def _wait(self, state: RetryCallState) -> float:
+        error = state.outcome.exception() if state.outcome else None
+        if not isinstance(error, Outage):
+            return 0.0
+        usual = _OUTAGE_WAITS[min(state.attempt_number, len(_OUTAGE_WAITS)) - 1]
+        return min(error.retry_after or usual, max(usual, self._budget_seconds - self.seconds), _LONGEST_WAIT)
+
+    def _note_crash(self, state: RetryCallState) -> None:
+        if state.outcome and isinstance(error := state.outcome.exception(), CallFailed):
+            self.crashes.append(str(error).partition("\n")[0])
 
     def _attempt(self, problem: Problem, script: Script, key: int, turns: int) -> Episode:
         self._spend()
@@ -216,12 +231,6 @@ class Probes:
             self._last_report = time.monotonic()
             used = f"{self.seconds:.0f} of at most {self._budget_seconds:.0f} s"
             self._say(f"Checking the rewards: {len(self.begun)} episodes, {used}.")
-
-
-def _outage_wait(state: RetryCallState) -> float:
-    outage = state.outcome.exception() if state.outcome else None
-    asked = outage.retry_after if isinstance(outage, Outage) else None
-    return min(asked or _OUTAGE_WAITS[min(state.attempt_number, len(_OUTAGE_WAITS)) - 1], 30)
 
 
 def gains(episode: Episode, returns: str) -> list[float]:

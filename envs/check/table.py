@@ -67,7 +67,7 @@ def understood_rows(
     """The environment's own rows, and ours for the topics that it leaves out."""
     env = probes.env
     ours = [
-        _tasks(env, seeding, single_problem),
+        _tasks(env, seeding, single_problem, probes.out_of_time),
         _held_out(env, seeding),
         _turn_limit(probes),
         Understood("return", "the sum of the rewards" if env.returns == "sum" else "the last reward", "stated"),
@@ -95,14 +95,15 @@ def _count(env: Environment, split: Split) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def _tasks(env: Environment, seeding: str, single_problem: bool) -> Understood:
+def _tasks(env: Environment, seeding: str, single_problem: bool, hurried: bool) -> Understood:
     names = ", ".join(env.tasks[:_MOST_NAMES]) + (", ..." if len(env.tasks) > _MOST_NAMES else "")
     tasks = f"{len(env.tasks)} ({names})" if len(env.tasks) > 1 else "1"
     levels = f" on {len(env.levels)} levels" if len(env.levels) > 1 else ""
     if count := _count(env, "train"):
         return Understood("tasks", f"{tasks}{levels}; {count:,} training problems", "stated", "task")
     problems = {"seeded": "the seed picks the problem", "fixed": "one problem each"}.get(seeding, "problems vary")
-    return Understood("tasks", f"{tasks}{levels}; {'one problem' if single_problem else problems}", "probed", "task")
+    value = f"{tasks}{levels}; {'one problem' if single_problem else problems}"
+    return Understood("tasks", value, "assumed" if hurried else "probed", "task")
 
 
 def _held_out(env: Environment, seeding: str) -> Understood:

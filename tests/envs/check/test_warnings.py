@@ -1,5 +1,6 @@
 """Each fault has an environment that shows it, and a twin without it that is left alone."""
 
+import itertools
 import random
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from envs.actions import JsonAction
 from envs.check import check, probes
 from envs.core import Environment, Session, Step, Understood
-from envs.errors import InvalidAction
+from envs.errors import CallFailed, InvalidAction
 
 MOVES = ["north", "south", "east"]
 
@@ -209,3 +210,15 @@ def test_an_interrupt_ends_the_check():
 
     with pytest.raises(TimeoutError):
         check(Game(), interrupt=interrupt)
+
+
+def test_a_rare_crash_is_played_again_and_noted():
+    calls = itertools.count(1)
+
+    def pay(state, action):
+        if next(calls) % 40 == 0:
+            raise CallFailed("step raised TimeoutError.\nTraceback")
+        return float(action["move"] == state.named)
+
+    report = check(Game(pay=pay))
+    assert report.agents == check(Game()).agents and report.notes[0].endswith("The first: step raised TimeoutError.")
