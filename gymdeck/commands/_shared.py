@@ -31,16 +31,29 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
 
 def env_options(args: argparse.Namespace) -> dict[str, Any]:
     """A value is read as JSON if it is JSON, and as text otherwise."""
-    options = {}
+    options: dict[str, Any] = {}
     for pair in args.env_option:
-        key, equals, value = pair.partition("=")
-        if not equals or not key.strip():
+        key, equals, text = pair.partition("=")
+        key, value = key.strip(), _option_value(text)
+        if not equals or not key:
             raise BadInput(f"Write --env-option as KEY=VALUE, not {pair!r}.")
-        try:
-            options[key.strip()] = json.loads(value)
-        except (ValueError, RecursionError):
-            options[key.strip()] = value
+        if options.setdefault(key, value) != value:
+            raise BadInput(f"--env-option {key} is given twice. Give it once; a list is written as {key}='[1, 2]'.")
     return options
+
+
+def _option_value(text: str) -> Any:
+    """Python's spelling is accepted too: as text, `False` would count as true."""
+    if text.strip() in ("True", "False"):
+        return text.strip() == "True"
+    try:
+        if text.lstrip().startswith(("{", "[")):
+            import json5
+
+            return json5.loads(text)
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def open_env(args: argparse.Namespace) -> Environment:

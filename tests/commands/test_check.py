@@ -1,8 +1,10 @@
 import json
+from argparse import Namespace
 
 import pytest
 
 from gymdeck.cli import main
+from gymdeck.commands._shared import env_options
 from tests.envs.toys import HERE
 
 LOUD = """
@@ -40,12 +42,28 @@ def test_the_text_report_cannot_drive_the_terminal(loud, capsys):
 
 def test_a_sound_environment_is_said_to_be(capsys):
     assert main(["check", "payments"]) == 0
-    assert capsys.readouterr().out.endswith("No warnings.\n")
+    out = capsys.readouterr().out
+    assert out.startswith("payments\n") and "\nTurn limit  12 " in out and out.endswith("No warnings.\n")
 
 
 def test_options_reach_the_environment(capsys):
     assert main(["check", f"{HERE}:Constant", "--env-option", "reward=-2", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["agents"]["random"]["reward"] == -8
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("False", False), ("false", False), ("{'move': 'left',}", {"move": "left"}), ("[a] b", "[a] b"), ("a=b", "a=b")],
+)
+def test_an_option_is_read_as_people_type_it(text, value):
+    assert env_options(Namespace(env_option=[f" name ={text}"])) == {"name": value}
+
+
+def test_an_option_given_twice_and_a_bad_time_are_refused(capsys):
+    assert main(["check", "payments", "--env-option", "a=1", "--env-option", "a=2"]) == 2
+    assert main(["check", "payments", "--seconds", "0"]) == 2
+    err = capsys.readouterr().err
+    assert "given twice" in err and "above 0" in err
 
 
 def test_a_failure_is_not_ok(loud, capsys):
