@@ -6,11 +6,12 @@ InvalidAction with advice for the agent; no default move is ever put in its plac
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -27,14 +28,35 @@ _INLINE_CODE = re.compile(r"`([^`\n]+)`")
 _SHELL_PROMPT = re.compile(r"^[ \t]*\$[ \t]+(\S.*)$", re.MULTILINE)
 # Also the start of a Python or JavaScript literal, so that what is nested in one is not mistaken for the action.
 _OBJECT_START = re.compile(r"""\{\s*(?:["'}]|\w+\s*:)""")
+_CLOSING_TAG = re.compile(r"</(?!think>)([\w-]+)>")
 _MAX_JSON_STARTS = 64
+_MAX_QUOTED_TAGS = 8
 
 
 def after_thinking(reply: str) -> str:
     """The part of a reply that is meant for the environment. Empty while a thinking block is open."""
-    if THINK_CLOSE in reply:
-        return reply.split(THINK_CLOSE, 1)[1]
-    return "" if reply.lstrip().startswith(THINK_OPEN) else reply
+    if reply.lstrip().startswith(THINK_OPEN):
+        return reply.partition(THINK_CLOSE)[2]
+    # Some chat templates open the block themselves. So a lone closing tag ends it, unless an action quotes that tag.
+    for closing in itertools.islice(re.finditer(THINK_CLOSE, reply), _MAX_QUOTED_TAGS):
+        if not _inside_action(reply, closing.start(), closing.end()):
+            return reply[closing.end() :]
+    return reply
+
+
+def _inside_action(reply: str, start: int, end: int) -> bool:
+    """Whether this part of a reply stands within a pair of tags, a piece of code or a JSON object."""
+    before, after = reply[:start], reply[end:]
+    for tag in list(dict.fromkeys(_CLOSING_TAG.findall(after.lower())))[:_MAX_QUOTED_TAGS]:
+        opening, closing = f"<{tag}>", f"</{tag}>"
+        is_open = before.lower().rfind(opening) > before.lower().rfind(closing)
+        if is_open and opening not in after.lower().partition(closing)[0]:
+            return True
+    if before.count("```") % 2 and after.count("```") % 2:
+        return True
+    if before.rpartition("\n")[2].count("`") % 2 and after.partition("\n")[0].count("`") % 2:
+        return True
+    return any(first < start < last for _, first, last in _objects(reply))
 
 
 def fenced(text: str) -> str | None:
@@ -88,6 +110,10 @@ class ActionFormat(ABC):
         """Whether sampling may stop here, because more text would not change the action."""
         return False
 
+    def survives_cut(self, reply: str) -> bool:
+        """Whether the action that `parse` found is whole, although the reply was cut off at the limit of tokens."""
+        return True
+
 
 class TaggedText(ActionFormat):
     """Text between tags. A code fence, inline code or a `$` prompt will also do; with `plain`, so will bare text."""
@@ -122,6 +148,12 @@ class TaggedText(ActionFormat):
 
     def complete(self, reply: str) -> bool:
         return self._tagged(after_thinking(reply)) is not None
+
+    def survives_cut(self, reply: str) -> bool:
+        text = after_thinking(reply)
+        if self._tagged(text) is not None or fenced(text) or self._inline(text):
+            return True
+        return not self.plain and (line := _SHELL_PROMPT.search(text)) is not None and line.end() < len(text)
 
     def _tagged(self, text: str) -> str | None:
         opening = self._opening.search(text)
@@ -160,11 +192,11 @@ class JsonAction(ActionFormat):
         return self.validate(action)
 
     def validate(self, action: Any) -> dict[str, Any]:
-        """`action` itself if it fits the schema, else InvalidAction."""
+        """`action` if it fits the schema, else InvalidAction. Where the schema means an integer, 1.0 becomes 1."""
         from jsonschema.exceptions import best_match
 
         try:
-            json.dumps(action, ensure_ascii=False, allow_nan=False).encode()
+            written = json.dumps(action, ensure_ascii=False, allow_nan=False).encode()
             error = best_match(self._validator.iter_errors(action))
         except RecursionError:
             raise InvalidAction("Invalid action: it is nested too deeply.") from None
@@ -174,7 +206,7 @@ class JsonAction(ActionFormat):
             error = _in_named_branch(error)
             where = ".".join(map(str, error.absolute_path))
             raise InvalidAction(f"Invalid action: {where + ': ' if where else ''}{error.message[:200]}")
-        return action
+        return _with_integers(action, self.schema) if b".0" in written or b"e+" in written else action
 
     def render(self, action: Action) -> str:
         return json.dumps(action, ensure_ascii=False)
@@ -192,6 +224,36 @@ class JsonAction(ActionFormat):
 
         # An empty registry: a server's schema must not make us fetch the addresses in its `$ref`s.
         return Draft202012Validator(self.schema, registry=Registry())
+
+
+def _with_integers(action: Any, schema: dict[str, Any]) -> Any:
+    """JSON Schema counts 1.0 as an integer, but the code that gets the action would index a list with it."""
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+
+    integers: set[int] = set()
+
+    def watching(keyword: str) -> Any:
+        def check(validator: Any, value: Any, instance: Any, parent: Any) -> Any:
+            if isinstance(instance, float) and instance.is_integer():
+                listed = value if isinstance(value, list) else [value]
+                wanted = "integer" in listed and "number" not in listed
+                if wanted if keyword == "type" else any(type(one) is int and one == instance for one in listed):
+                    integers.add(id(instance))
+            return Draft202012Validator.VALIDATORS[keyword](validator, value, instance, parent)
+
+        return check
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: converted(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [converted(item) for item in value]
+        return int(value) if id(value) in integers else value
+
+    watcher = validators.extend(Draft202012Validator, {name: watching(name) for name in ("type", "enum", "const")})
+    watcher(schema, registry=Registry()).is_valid(action)
+    return converted(action)
 
 
 def _in_named_branch(error: Any) -> Any:
@@ -229,16 +291,22 @@ _DECODER = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_f
 
 def _first_object(text: str) -> dict[str, Any] | None:
     """The first top-level object. One nested in a broken or unfinished object is not an action."""
+    return next((found for found, _, _ in _objects(text)), None)
+
+
+def _objects(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:
+    """Each whole top-level object, with where it starts and ends."""
     position = 0
     for _ in range(_MAX_JSON_STARTS):
         match = _OBJECT_START.search(text, position)
         if match is None:
-            return None
+            return
         try:
-            return _DECODER.raw_decode(text, match.start())[0]
+            found, position = _DECODER.raw_decode(text, match.start())
         except (ValueError, RecursionError):
             position = _end_of_braces(text, match.start())
-    return None
+        else:
+            yield found, match.start(), position
 
 
 def _end_of_braces(text: str, start: int) -> int:

@@ -48,7 +48,11 @@ class Attempt:
         if isinstance(reply, str):
             reply = Reply(reply)
         try:
-            turn = Turn(reply, self._clipped(self.session.step(self._env.action_format.parse(reply.text))))
+            action = self._env.action_format.parse(reply.text)
+            if reply.cut_off and not self._env.action_format.survives_cut(reply.text):
+                raise InvalidAction(self._env.action_format.describe())
+            self._env.prepare([(self.session, reply)])
+            turn = Turn(reply, self._clipped(self.session.step(action)))
         except InvalidAction as invalid:
             advice = f"Your reply was cut off; keep it shorter. {invalid}" if reply.cut_off else str(invalid)
             last, penalty = self.episode.last, self._env.invalid_reward
@@ -56,7 +60,10 @@ class Attempt:
             step = Step(advice, penalty, fixed=last.fixed, parts=parts, measures=last.measures, legal=last.legal)
             turn = Turn(reply, self._clipped(step), valid=False)
         self.episode.turns.append(turn)
-        if turn.step.done:
+        if turn.step.unscored:
+            self.episode.error = turn.step.unscored
+            self.finish(End.UNSCORED)
+        elif turn.step.done:
             self.finish(End.DONE)
         elif len(self.episode.turns) >= self._max_turns:
             self.finish(End.OUT_OF_TURNS)
@@ -72,7 +79,8 @@ class Attempt:
         self.session.close()
 
     def _clipped(self, step: Step) -> Step:
-        return replace(step, observation=clip(step.observation, self._limit))
+        fits = len(step.observation) <= self._limit
+        return step if fits else replace(step, observation=clip(step.observation, self._limit))
 
     def __enter__(self) -> Attempt:
         return self

@@ -17,7 +17,7 @@ from typing import Any, ClassVar, Literal, Protocol, get_args
 from pydantic import BaseModel, ConfigDict
 
 from envs.actions import Action, ActionFormat, Legal
-from envs.errors import BadInput, unknown
+from envs.errors import BadInput, GymdeckError, unknown
 from envs.tokens import Tokens
 
 Split = Literal["train", "validation", "test"]
@@ -62,6 +62,10 @@ class Step:
     """The observation as JSON fields, for clients of a served environment. No more than `observation` tells."""
     legal: Legal = field(default_factory=dict)
     """By field of the action, the values that are allowed on the next turn. Empty when the schema says it all."""
+    unscored: str | None = None
+    """Why no reward can be given, as when every reward function returns None. The episode then ends unscored."""
+    session: Session | None = field(default=None, compare=False, repr=False)
+    """On the first Step, the session itself, where it is an AdvisingSession. None once the Step has been pickled."""
 
 
 class End(StrEnum):
@@ -71,7 +75,7 @@ class End(StrEnum):
     OUT_OF_TURNS = "out_of_turns"
     OUT_OF_CONTEXT = "out_of_context"
     UNSCORED = "unscored"
-    """An outage took it. It has no reward, and counts in no average."""
+    """It was lost to an outage or a crash, or could not be judged. It has no reward, and counts in no average."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ class Transcript:
     replies: tuple[str, ...] = ()
     legal: Legal = field(default_factory=dict, compare=False)
     """The moves that the latest observation allows, as `Step.legal` gives them."""
+    session: Session | None = field(default=None, compare=False, repr=False)
+    """As `Step.session`, for an expert that reads the episode's own state. No other agent may use it."""
 
     def messages(self, prompt: str) -> list[dict[str, str]]:
         """As a chat, under the environment's prompt, ending with the latest observation."""
@@ -133,7 +139,11 @@ class Episode:
 
     @property
     def fixed(self) -> bool | None:
-        return None if self.end is End.UNSCORED else self.last.fixed
+        if self.end is End.UNSCORED:
+            return None
+        return (
+            self.start.session.unstated_fixed() if self.last.fixed is None and self.start.session else self.last.fixed
+        )
 
     @property
     def parts(self) -> dict[str, float]:
@@ -146,7 +156,8 @@ class Episode:
     @property
     def transcript(self) -> Transcript:
         observations = (self.start.observation, *(turn.step.observation for turn in self.turns))
-        return Transcript(observations, tuple(turn.reply.text for turn in self.turns), self.last.legal)
+        replies = tuple(turn.reply.text for turn in self.turns)
+        return Transcript(observations, replies, self.last.legal, self.start.session)
 
     def record(self) -> dict[str, Any]:
         """The episode as JSON, as run folders store it."""
@@ -192,8 +203,31 @@ class Session(ABC):
         """The reward that `step` would give, without advancing. Only where the Environment says `simulates`."""
         raise NotImplementedError
 
+    def unstated_fixed(self) -> bool | None:
+        """What it means that no Step has said whether the episode succeeded."""
+        return None
+
     def close(self) -> None:  # noqa: B027 - most sessions hold nothing
         """Free what the session holds. Never raises, and may be called twice."""
+
+
+class AdvisingSession(Session):
+    """A session whose expert reads its state. It puts itself in `start.session`, where `session_expert` finds it."""
+
+    @abstractmethod
+    def advice(self) -> str:
+        """The expert's reply now."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Episodes are sent to other processes. The session, which holds other people's objects, stays behind.
+        return type(None), ()
+
+
+def session_expert(transcript: Transcript, rng: random.Random) -> str:
+    """The `expert` script of an environment whose sessions are AdvisingSessions."""
+    if not isinstance(transcript.session, AdvisingSession):
+        raise GymdeckError("This expert reads an episode's own state, so it needs an episode that is open here.")
+    return transcript.session.advice()
 
 
 @dataclass(frozen=True)
@@ -279,6 +313,9 @@ class Environment(ABC):
     @abstractmethod
     def open(self, problem: Problem) -> Session:
         """Start `problem`."""
+
+    def prepare(self, moves: Sequence[tuple[Session, Reply]]) -> None:  # noqa: B027 - most judge one reply at a time
+        """Is told which replies are about to be played, so that it may score them as one batch. It plays none."""
 
     def close(self) -> None:  # noqa: B027 - most environments hold nothing
         """Free what outlives a session."""

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import math
 import re
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -75,6 +78,29 @@ class Caller:
         lines += [] if self._problem is None else [f"Problem: {self._problem}"]
         lines += [] if action is None else [f"Action: {action!r:.500}"]
         return valid_text("\n".join([*lines, detail.rstrip()]))
+
+
+def awaited(result: Any) -> Any:
+    """`result`, or what it gives if it came from an `async` function."""
+    if not inspect.isawaitable(result):
+        return result
+
+    async def wait() -> Any:
+        return await result
+
+    future = asyncio.run_coroutine_threadsafe(wait(), _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all calls, since a client that the user's module has made belongs to the loop that first used it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="async calls", daemon=True).start()
+    return loop
 
 
 def valid_text(text: str) -> str:

@@ -1,87 +1,81 @@
-"""A user's own environment: any class with `reset` and `step`, from a file or an installed package."""
+"""A user's own class as an environment, from a file or an installed package.
+
+The class may be written for Gymdeck, for Gymnasium, for OpenEnv or for TRL. Which it is shows in its methods and in
+what they return. Nothing is inferred from its source text.
+"""
 
 from __future__ import annotations
 
-import ast
 import copy
 import inspect
-import itertools
-import json
-import math
-import random
-import re
 import threading
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from envs.actions import Action, JsonAction, TaggedText
-from envs.core import Environment, Problem, Session, Step, Transcript
-from envs.errors import BadInput, EnvironmentCrash, GymdeckError, InvalidAction, unknown
-from envs.user import source as user_source
-from envs.user.calls import loading
-from envs.user.source import OUR_PACKAGES, UserSource, hash_of, nodes_of, read_sources, sources_of, split_spec
-
-_STEP_SHAPE = 'a dict such as {"observation": "...", "reward": 0.0, "done": False}'
-# Where `reset` takes no split, each split gets seeds of its own, all below 2**32 as NumPy requires.
-_SEEDS = {"train": range(2**31), "validation": range(2**31, 3 * 2**30), "test": range(3 * 2**30, 2**32)}
+from envs.actions import Action, ActionFormat, JsonAction, TaggedText
+from envs.core import AdvisingSession, Environment, Problem, Session, Step, session_expert
+from envs.errors import BadInput, GymdeckError, unknown
+from envs.user import results, schemas, tools
+from envs.user.arguments import seed_for
+from envs.user.calls import CALL_TIMEOUT, Caller, WrongShape, awaited, loading, reward_number, valid_text
+from envs.user.source import UserSource, hash_of, read_sources, sources_of, split_spec
 
 
 def source_hash(spec: str) -> str:
-    """A hash of the file in `spec` and the files beside it that it imports. Nothing is run."""
+    """A hash of the file in `spec` and the user's files that it imports. Nothing is run."""
     return hash_of(read_sources(split_spec(spec)[0]))
 
 
-def load_file(spec: str, options: Mapping[str, Any]) -> UserEnvironment:
+def load_file(spec: str, options: Mapping[str, Any]) -> Environment:
     path, name = split_spec(spec)
     sources, source = read_sources(path), UserSource(path)
     try:
         with loading(str(path)):
             module = source.run()
-        return UserEnvironment(_class_in(module, path, name), options, sources, source.close)
+        return _adapted(_class_in(module, path, name), options, sources, source.close)
     except BaseException:
         source.close()
         raise
 
 
-def load_class(kind: Any, options: Mapping[str, Any]) -> UserEnvironment:
+def load_class(kind: Any, options: Mapping[str, Any]) -> Environment:
     """A class that is already imported, such as a plugin's."""
     sources: Mapping[Path, bytes] = {}
     with suppress(TypeError, OSError):
         sources = sources_of(Path(inspect.getfile(kind)))
-    return UserEnvironment(kind, options, sources)
+    return _adapted(kind, options, sources, lambda: None)
+
+
+def _adapted(
+    kind: Any, options: Mapping[str, Any], sources: Mapping[Path, bytes], unload: Callable[[], None]
+) -> Environment:
+    own = UserEnvironment(kind, options, unload)
+    env: Environment = own
+    if own.has_action_space:
+        from envs.user import gym_env
+
+        env = gym_env.load_class(kind, own.arguments, own.declared.model_dump(exclude_unset=True), unload) or own
+    env.source_hash = hash_of(sources)
+    return env
 
 
 def _class_in(module: Any, path: Path, name: str) -> type:
     classes = {key: value for key, value in vars(module).items() if inspect.isclass(value)}
     if name in classes:
         return classes[name]
-    playable = [key for key, kind in classes.items() if hasattr(kind, "reset") and hasattr(kind, "step")]
+    resettable = [key for key, kind in classes.items() if hasattr(kind, "reset") and not inspect.isabstract(kind)]
+    playable = [key for key in resettable if hasattr(classes[key], "step")] or resettable
+    playable = [key for key in playable if classes[key].__module__ == module.__name__] or playable
     if name:
         raise unknown(f"class in {path.name},", name, playable or classes)
     if len(playable) != 1:
         raise BadInput(f"Name the class, as {path.name}:Class. With reset and step: {', '.join(playable) or 'none'}.")
     return classes[playable[0]]
-
-
-def _traceback(error: BaseException) -> str:
-    """Python's own report, without our frames, and with the cause of a clash of package names."""
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if frame.filename not in (__file__, user_source.__file__)]
-    report.stack[:] = [frame for frame in report.stack if Path(frame.filename).name != "contextlib.py"]
-    text = re.sub(r"_gymdeck_user_\w+\.", "", "".join(report.format()).strip())
-    package = re.sub(r"^_gymdeck_user_\w+\.", "", error.name or "") if isinstance(error, ImportError) else ""
-    if (top := package.partition(".")[0]) in OUR_PACKAGES:
-        text += (
-            f"\nThe name {top!r} clashes: Gymdeck has a package of its own called that, and only one can be imported. "
-            f"Rename yours, or import the files beside this one by their own names, without '{top}.'."
-        )
-    return text
 
 
 def _listed(value: Any) -> Any:
@@ -94,79 +88,41 @@ class _Declared(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 
     instructions: str = ""
-    action_schema: dict[str, Any] | None = None
+    action_schema: Annotated[dict[str, Any] | None, BeforeValidator(schemas.checked)] = None
     tasks: Annotated[tuple[str, ...], BeforeValidator(_listed)] = Field(Environment.tasks, min_length=1)
     levels: Annotated[tuple[int, ...], BeforeValidator(_listed)] = Field(Environment.levels, min_length=1)
     max_turns: int = Field(Environment.max_turns, ge=1)
     reply_tokens: int = Field(Environment.reply_tokens, ge=1)
     invalid_reward: float = Environment.invalid_reward
     returns: Literal["sum", "last"] = "sum"
-
-    @field_validator("action_schema", mode="before")
-    @classmethod
-    def _is_schema_of_object(cls, schema: Any) -> Any:
-        from jsonschema import Draft202012Validator, SchemaError
-        from referencing import Registry
-        from referencing.exceptions import Unresolvable
-        from referencing.jsonschema import DRAFT202012
-
-        if hasattr(schema, "model_json_schema"):
-            schema = schema.model_json_schema()
-        try:
-            Draft202012Validator.check_schema(schema)
-        except SchemaError as error:
-            raise ValueError(f"it is not a JSON schema: {error.message}") from None
-        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-            raise ValueError("it must describe a JSON object; leave it out for a text action")
-        resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
-        for reference in re.findall(r'"\$ref": "([^"]*)"', json.dumps(schema, ensure_ascii=False, default=str)):
-            try:
-                resolver.lookup(reference)
-            except Unresolvable:
-                raise ValueError(f"its reference {reference!r} points to nothing in it") from None
-        return schema
-
-
-class _Start(str):
-    """A first observation that knows its session.
-
-    A script is given only the transcript, but a user's `expert` is a method that may read its instance's state.
-    """
-
-    session: int
+    reports_fixed: bool = False
+    call_timeout: float = Field(CALL_TIMEOUT, gt=0)
 
 
 class UserEnvironment(Environment):
     """Adapts a user's class. `options` are its constructor's arguments, and each episode gets a fresh instance."""
 
-    def __init__(
-        self,
-        kind: Any,
-        options: Mapping[str, Any],
-        sources: Mapping[Path, bytes],
-        unload: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, kind: Any, options: Mapping[str, Any], unload: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self.name = getattr(kind, "__name__", str(kind))
-        self.source_hash = hash_of(sources)
-        self._kind, self._arguments, self._unload = kind, dict(options), unload
-        self._open: dict[int, _UserSession] = {}
-        self._numbers = itertools.count()
-        self._resetting = threading.Lock()  # many a reset seeds the global `random`, then draws from it
+        self._kind, self.arguments, self._unload = kind, dict(options), unload
+        self._resetting = threading.Lock()  # A reset may seed the global generator and then draw from it.
+        self._tool_names = [] if hasattr(kind, "step") else tools.tool_names(kind, _Declared.model_fields)
+        self._tools: tools.Tools | None = None
+        self._model: type[BaseModel] | None = None
         self._check_shape()
-        declared = self._declared()
+        self.declared = declared = self._read_instance(options)
 
         self.summary = (kind.__doc__ or "").strip().partition("\n")[0]
-        self.instructions = inspect.cleandoc(declared.instructions)
-        schema = declared.action_schema
-        self.action_format = TaggedText("action", "action", plain=True) if schema is None else JsonAction(schema)
+        self.action_format = self._action_format()
+        written_for_us = self._tools is None and self._model is None
+        self.instructions = inspect.cleandoc(declared.instructions or ("" if written_for_us else kind.__doc__ or ""))
         self.tasks, self.levels = declared.tasks, declared.levels
         self.max_turns, self.reply_tokens = declared.max_turns, declared.reply_tokens
-        self.invalid_reward, self.returns = declared.invalid_reward, declared.returns
+        self.invalid_reward, self.returns = declared.invalid_reward, "last" if self._tools else declared.returns
         self.simulates = callable(getattr(kind, "simulate", None))
-        self.scripts = {"expert": self._expert} if callable(getattr(kind, "expert", None)) else {}
-        # Many classes say `fixed` only on success. Were their failures unknown, the fix rate would always be 100%.
-        self._reports_fixed = any(_names_fixed(kind, source) for source in sources.values())
+        self.scripts = {"expert": session_expert} if callable(getattr(kind, "expert", None)) else {}
+        self._reports_fixed = declared.reports_fixed
         if "split" not in inspect.signature(kind.reset).parameters:
             self.caveats = (
                 f"{self.name}.reset takes no split, so test problems differ from training ones by their seed alone.",
@@ -183,186 +139,156 @@ class UserEnvironment(Environment):
         self._unload()
 
     def _instance(self) -> Any:
-        return self._kind(**copy.deepcopy(self._arguments))
+        return self._kind(**copy.deepcopy(self.arguments))
 
     def _check_shape(self) -> None:
-        if missing := [name for name in ("reset", "step") if not callable(getattr(self._kind, name, None))]:
+        needed = ("reset",) if self._tool_names else ("reset", "step")
+        if missing := [name for name in needed if not callable(getattr(self._kind, name, None))]:
             raise BadInput(
                 f"{self.name} has no {' or '.join(missing)} method. "
-                "An environment needs reset(self, seed) and step(self, action)."
+                "An environment needs reset(self, seed), and step(self, action) or methods that are its tools."
             )
-        for name in ("reset", "step"):
-            if inspect.iscoroutinefunction(getattr(self._kind, name)):
-                raise BadInput(f"{self.name}.{name} is async. Make it a plain method; it may call asyncio.run.")
         signature = inspect.signature(self._kind)
+        if "call_timeout" not in signature.parameters:
+            self.arguments.pop("call_timeout", None)
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-            for key in self._arguments.keys() - signature.parameters.keys():
-                raise unknown("environment option", key, signature.parameters)
+            for key in self.arguments.keys() - signature.parameters.keys():
+                raise unknown("environment option", key, [*signature.parameters, "call_timeout"])
         try:
-            signature.bind(**self._arguments)
+            signature.bind(**self.arguments)
         except TypeError as error:
             raise BadInput(f"{self.name} cannot be created: {error}. Give it as --env-option KEY=VALUE.") from None
 
-    def _declared(self) -> _Declared:
+    def _read_instance(self, options: Mapping[str, Any]) -> _Declared:
         with loading(self.name):
             instance = self._instance()
             try:
                 found = {name: getattr(instance, name, None) for name in _Declared.model_fields}
                 found = {name: value() if inspect.isroutine(value) else value for name, value in found.items()}
+                space = getattr(instance, "action_space", None)
+                self.has_action_space = type(space).__module__.startswith("gymnasium.") and not found["action_schema"]
+                self._tools = tools.Tools(instance, self._tool_names) if self._tool_names else None
             finally:
-                _close(instance)
+                with suppress(Exception):
+                    _close(instance)
+        found["call_timeout"] = options.get("call_timeout", found["call_timeout"])
         try:
             return _Declared.model_validate({name: value for name, value in found.items() if value is not None})
         except ValidationError as invalid:
             causes = "; ".join(f"{self.name}.{error['loc'][0]}: {error['msg']}" for error in invalid.errors())
             raise BadInput(f"Bad attribute. {causes}.") from None
 
-    def _expert(self, transcript: Transcript, rng: random.Random) -> str:
-        start = transcript.observations[0]
-        if isinstance(start, _Start):
-            session = self._open.get(start.session)
-        else:  # It was clipped, and so is a plain string again: go by what is left of it.
-            head, tail = re.split(r"\n\[\.\.\. \d+ characters cut \.\.\.\]\n|\Z", start, maxsplit=1)
-            starts = ((one, one.start.observation) for one in list(self._open.values()))
-            session = next((one for one, text in starts if text.startswith(head) and text.endswith(tail)), None)
-        if session is None:
-            raise GymdeckError(f"The expert of {self.name} can only advise on an episode that is still open.")
-        return session.advice()
+    def _action_format(self) -> ActionFormat:
+        if self._tools:
+            return self._tools.format
+        if self.declared.action_schema is not None:
+            return JsonAction(self.declared.action_schema)
+        self._model = schemas.action_model(self._kind)
+        schema = schemas.schema_of(self._model) if self._model else None
+        if schema and schema["properties"]:
+            return JsonAction(schema)
+        if schema or any(base.__module__.startswith("openenv") for base in getattr(self._kind, "__mro__", ())):
+            raise BadInput(
+                f"{self.name}.step does not say what an action is. Annotate it, as in step(self, action: MyAction), "
+                "or start the environment's server and give its URL."
+            )
+        return TaggedText("action", "action", plain=True)
 
 
-class _UserSession(Session):
+class _UserSession(AdvisingSession):
     def __init__(self, env: UserEnvironment, problem: Problem) -> None:
-        self._env, self._problem, self._number = env, problem, next(env._numbers)
+        self._env, self._problem = env, problem
+        self._caller = Caller(env.name, problem, env.declared.call_timeout)
         self._instance: Any = None
         self._fixed: bool | None = False if env._reports_fixed else None
+        self._stated = False
         try:
-            with env._resetting, self._running("reset"):
-                self._instance = env._instance()
-                self._observation = self._reset()
-                text, fields = _shown(self._observation)
+            with env._resetting:
+                text, fields = self._caller.run("reset", self._reset)
         except BaseException:
             self.close()
             raise
-        start = _Start(text)
-        start.session = self._number
-        self.start = Step(start, fixed=self._fixed, fields=fields)
-        env._open[self._number] = self
+        self.start = Step(text, fixed=self._fixed, fields=fields, session=self)
 
     def step(self, action: Action) -> Step:
-        with self._running("step", action):
-            result = self._instance.step(action)
-            if not isinstance(result, Mapping) or not {"observation", "reward", "done"} <= result.keys():
-                raise _WrongShape(f"It returned {result!r:.200}, but must return {_STEP_SHAPE}.")
-            self._observation = result["observation"]
-            fixed = result.get("fixed", self._fixed)
-            self._fixed = None if fixed is None else bool(fixed)
-            text, fields = _shown(self._observation)
-            return Step(
-                text,
-                _number("reward", result["reward"]),
-                bool(result["done"]),
-                self._fixed,
-                _figures("parts", result),
-                _figures("measures", result),
-                str(result["reason"]) if result.get("reason") else None,
-                fields,
-            )
+        return self._caller.run("step", lambda: self._step(action), action)
 
     def simulate(self, action: Action) -> float:
-        with self._running("simulate", action):
-            result = self._instance.simulate(action)
-            return _number("reward", result.get("reward") if isinstance(result, Mapping) else result)
+        def call() -> float:
+            result = awaited(self._instance.simulate(self._typed(action)))
+            return reward_number(result.get("reward") if isinstance(result, Mapping) else result)
+
+        return self._caller.run("simulate", call, action)
 
     def advice(self) -> str:
-        """The expert's action, written as a reply."""
-        action_format = self._env.action_format
-        with self._running("expert"):
-            expert = self._instance.expert
-            action = expert(self._observation) if inspect.signature(expert).parameters else expert()
-            if action is None:
-                raise _WrongShape("It returned None, but must return an action.")
-            written = isinstance(action, str) and (action_format.schema is not None or action_format.complete(action))
-            return action if written else action_format.render(action)
+        if self._instance is None:
+            raise GymdeckError(f"The expert of {self._env.name} can only advise on an episode that is still open.")
+        return self._caller.run("expert", self._advice)
+
+    def unstated_fixed(self) -> bool | None:
+        # Many classes say `fixed` only on success. Were their failures unknown, the fix rate would always be 100%.
+        return False if self._env._reports_fixed and not self._stated else None
 
     def close(self) -> None:
-        self._env._open.pop(self._number, None)
         instance, self._instance = self._instance, None
-        _close(instance)
+        if callable(getattr(instance, "close", None)):
+            with suppress(Exception):  # An episode's result is worth more than its tidying up.
+                self._caller.run("close", lambda: _close(instance))
+        self._caller.close()
 
-    def _reset(self) -> Any:
-        problem, names = self._problem, inspect.signature(self._instance.reset).parameters
-        seeds = range(2**32) if "split" in names else _SEEDS[problem.split]
-        given = {"seed": seeds[problem.seed % len(seeds)], "task": problem.task, "level": problem.level}
-        given["split"] = problem.split
+    def _reset(self) -> tuple[str, dict[str, Any]]:
+        problem = self._problem
+        self._instance = self._env._instance()
+        names = inspect.signature(self._instance.reset).parameters
+        seed = problem.seed % 2**32 if "split" in names else seed_for(problem)
+        given = {"seed": seed, "task": problem.task, "level": problem.level, "split": problem.split}
         first = next(iter(names.values()), None)
         arguments = {name: value for name, value in given.items() if name in names}
         if first is not None and first.kind is first.VAR_KEYWORD:
-            arguments["seed"] = given["seed"]
+            arguments["seed"] = seed
         by_position = first is not None and "seed" not in arguments and first.name not in given
-        result = self._instance.reset(*([given["seed"]] if by_position else []), **arguments)
-        if result is None:
-            raise _WrongShape("It returned None, but must return the first observation, as text or a dict.")
-        wrapped = isinstance(result, Mapping) and result.keys() - {"reward", "done", "fixed"} == {"observation"}
-        return result["observation"] if wrapped else result
+        result = awaited(self._instance.reset(*([seed] if by_position else []), **arguments))
+        self._observation = "Begin." if result is None and self._env._tools else results.first_observation(result)
+        return results.shown(self._observation)
 
-    @contextmanager
-    def _running(self, method: str, action: Action | None = None) -> Iterator[None]:
+    def _step(self, action: Action) -> Step:
+        if self._env._tools and isinstance(action, dict):
+            result: Mapping[str, Any] = self._env._tools.play(self._instance, action)
+        else:
+            result = results.outcome(awaited(self._instance.step(self._typed(action))))
+        self._observation = result["observation"]
+        if "fixed" in result:
+            self._fixed, self._stated = None if result["fixed"] is None else bool(result["fixed"]), True
+            self._env._reports_fixed |= self._fixed is not None
+        text, fields = results.shown(self._observation)
+        return Step(
+            text,
+            reward_number(result["reward"]),
+            bool(result["done"]),
+            self._fixed,
+            results.figures("parts", result),
+            results.figures("measures", result),
+            valid_text(str(result["reason"])) if result.get("reason") else None,
+            fields,
+        )
+
+    def _typed(self, action: Action) -> Any:
         try:
-            yield
-        except (Exception, SystemExit) as error:
-            # By name, so that a file can refuse an action with a class of its own and import nothing from us.
-            if action is not None and any(kind.__name__ == "InvalidAction" for kind in type(error).__mro__):
-                raise InvalidAction(str(error) or "That action was refused.") from None
-            lines = [f"{self._env.name}.{method} failed.", f"Problem: {self._problem}"]
-            lines += [] if action is None else [f"Action: {action!r:.500}"]
-            lines += [str(error) if isinstance(error, _WrongShape) else _traceback(error)]
-            raise EnvironmentCrash("\n".join(lines)) from None
+            return self._env._model.model_validate(action) if self._env._model else action
+        except ValidationError as invalid:
+            raise tools.refusal(invalid) from None
 
-
-class _WrongShape(Exception):
-    """A method returned something unusable. Its traceback would show only our code."""
+    def _advice(self) -> str:
+        action_format, expert = self._env.action_format, self._instance.expert
+        action = awaited(expert(self._observation) if inspect.signature(expert).parameters else expert())
+        if action is None:
+            raise WrongShape("It returned None, but must return an action.")
+        if isinstance(action, BaseModel):
+            action = action.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        written = isinstance(action, str) and (action_format.schema is not None or action_format.complete(action))
+        return valid_text(action if written else action_format.render(action))
 
 
 def _close(instance: Any) -> None:
     if callable(getattr(instance, "close", None)):
-        with suppress(Exception):  # an episode's result is worth more than its tidying up
-            instance.close()
-
-
-def _names_fixed(kind: Any, source: bytes) -> bool:
-    """Whether `source` has the key `fixed` anywhere but in some other environment's class."""
-    nodes, lineage = list(nodes_of(source)), {base.__name__ for base in getattr(kind, "__mro__", ())}
-    classes = [node for node in nodes if isinstance(node, ast.ClassDef) and node.name not in lineage]
-    others = [node for node in classes if {"reset", "step"} <= {getattr(item, "name", "") for item in node.body}]
-    return any(
-        (isinstance(node, ast.Constant) and node.value == "fixed")
-        or (isinstance(node, ast.keyword) and node.arg == "fixed")
-        for node in set(nodes) - {inner for other in others for inner in ast.walk(other)}
-    )
-
-
-def _shown(observation: Any) -> tuple[str, dict[str, Any]]:
-    """An observation as text for the agent, and as JSON fields."""
-    if observation is None or isinstance(observation, str):
-        return observation or "", {}
-    text = json.dumps(observation, ensure_ascii=False, default=_plain)
-    return text, json.loads(text, parse_constant=str) if isinstance(observation, Mapping) else {}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=str)  # hash order differs between processes
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _number(what: str, value: Any) -> float:
-    if not hasattr(value, "__float__") or not math.isfinite(value):
-        raise _WrongShape(f"Its {what} is {value!r:.200}, but must be a finite number.")
-    return float(value)
-
-
-def _figures(key: str, result: Mapping[str, Any]) -> dict[str, float]:
-    figures = result.get(key) or {}
-    if not isinstance(figures, Mapping):
-        raise _WrongShape(f"Its {key} is {figures!r:.200}, but must be a dict of names and numbers.")
-    return {str(name): _number(f"{key}[{name!r}]", value) for name, value in figures.items()}
+        awaited(instance.close())

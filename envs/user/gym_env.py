@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
+import inspect
 import random
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +17,9 @@ from gymnasium import Env, spaces
 from gymnasium.envs import registration
 
 from envs.actions import Action, JsonAction
-from envs.core import Environment, Problem, Session, Step, Understood
-from envs.errors import BadInput, InvalidAction
-from envs.user import gym_words
+from envs.core import AdvisingSession, Environment, Problem, Session, Step, Understood, session_expert
+from envs.errors import BadInput, CallFailed, InvalidAction
+from envs.user import gym_words, results
 from envs.user.arguments import seed_for, typed_arguments
 from envs.user.calls import CALL_TIMEOUT, Caller, loading, reward_number, valid_text
 
@@ -80,6 +83,51 @@ def _dependencies(name: str) -> Iterator[None]:
         raise BadInput(f"gym:{name} needs another package. {missing}") from None
 
 
+def load_class(
+    kind: type, arguments: Mapping[str, Any], declared: Mapping[str, Any], unload: Callable[[], None]
+) -> GymEnvironment | None:
+    """A user's class that has an `action_space`. None if it takes text, or its `step` does not return a tuple."""
+    name = kind.__name__
+    if not issubclass(kind, Env):
+        kind = type(name, (kind, Env), {"observation_space": getattr(kind, "observation_space", spaces.Space())})
+    if "ansi" in kind.metadata.get("render_modes", ()) and "render_mode" in inspect.signature(kind).parameters:
+        arguments = {"render_mode": "ansi", **arguments}
+    timeout = declared.get("call_timeout", CALL_TIMEOUT)
+
+    def make() -> Env:
+        return kind(**copy.deepcopy(arguments))
+
+    def try_a_step() -> Any:
+        with closing(make()) as env:
+            if isinstance(env.action_space, spaces.Text):
+                return None
+            env.reset(seed=0) if "seed" in inspect.signature(env.reset).parameters else env.reset()
+            env.action_space.seed(0)
+            return env.step(env.action_space.sample())
+
+    try:
+        result = Caller(name, None, timeout).run("step", try_a_step)
+    except CallFailed:
+        result = None  # A class written for Gymdeck reads text, and may well fail on a number.
+        if "tuple" in str(inspect.signature(kind.step).return_annotation).lower():
+            raise
+    if not isinstance(result, tuple):
+        return None
+    if len(result) != 5 or "seed" not in inspect.signature(kind.reset).parameters:
+        raise BadInput(
+            f"{name} follows the old Gym interface. Have reset(self, seed=None, options=None) return (observation, "
+            "info), and step return (observation, reward, terminated, truncated, info)."
+        )
+    instructions = inspect.cleandoc(declared["instructions"]) if "instructions" in declared else None
+    env = GymEnvironment(name, make, {}, instructions, call_timeout=timeout, unload=unload)
+    env.max_turns = declared.get("max_turns", env.max_turns)
+    env.reply_tokens = declared.get("reply_tokens", env.reply_tokens)
+    env.invalid_reward = declared.get("invalid_reward", env.invalid_reward)
+    env.returns = declared.get("returns", env.returns)
+    env.scripts = {"expert": session_expert} if callable(getattr(kind, "expert", None)) else {}
+    return env
+
+
 def _registered(name: str) -> str:
     """The id as it is registered. `gymnasium.make` would import whatever stands before a colon, so only ids pass."""
     by_lower_case = {known.lower(): known for known in gymnasium.registry}
@@ -116,9 +164,10 @@ class GymEnvironment(Environment):
         instructions: str | None = None,
         always_render: bool = False,
         call_timeout: float = CALL_TIMEOUT,
+        unload: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__()
-        self.name, self._make, self._call_timeout = name, make, call_timeout
+        self.name, self._make, self._call_timeout, self._unload = name, make, call_timeout, unload
         self._idle: list[Env] = []
         self._positions: dict[int, str] = {}
         with loading(name):
@@ -157,6 +206,7 @@ class GymEnvironment(Environment):
         while self._idle:
             with suppress(Exception):
                 self._idle.pop().close()
+        self._unload()
 
     def understood(self) -> list[Understood]:
         limit = f"{self.max_turns} turns" + ("" if self._registered_limit else ", since no step limit is registered")
@@ -172,9 +222,9 @@ class GymEnvironment(Environment):
         ]
 
     def _probe(self, env: Env) -> _Probe:
-        probe, steps = _Probe(), 0
+        probe, steps, deadline = _Probe(), 0, time.monotonic() + self._call_timeout / 4
         env.action_space.seed(0)
-        while len(probe.lengths) < _PROBE_EPISODES and steps < _PROBE_STEPS:
+        while len(probe.lengths) < _PROBE_EPISODES and steps < _PROBE_STEPS and time.monotonic() < deadline:
             observation, info = env.reset(seed=len(probe.lengths))
             if (
                 not self._renders
@@ -193,9 +243,10 @@ class GymEnvironment(Environment):
                 observation, reward, terminated, truncated, info = env.step(action)
                 steps += 1
                 probe.lowest_reward = min(probe.lowest_reward, reward_number(reward))
-                probe.reports_success |= _success(info) is not None
+                probe.reports_success |= bool(results.success(info))
                 if terminated or truncated:
                     probe.lengths[-1] = turn + 1
+                if terminated or truncated or time.monotonic() > deadline:
                     break
         return probe
 
@@ -220,7 +271,7 @@ class GymEnvironment(Environment):
         return known[int(observation)]
 
 
-class _GymSession(Session):
+class _GymSession(AdvisingSession):
     def __init__(self, env: GymEnvironment, problem: Problem) -> None:
         self._env, self._problem = env, problem
         self._instance: Env | None = None
@@ -231,6 +282,18 @@ class _GymSession(Session):
     def step(self, action: Action) -> Step:
         self._latest = self._caller.run("step", lambda: self._step(action), action)
         return self._latest
+
+    def advice(self) -> str:
+        def call() -> str:
+            expert = self._instance.expert  # type: ignore[union-attr]
+            return self._env._actions.reply(
+                expert(self._observation) if inspect.signature(expert).parameters else expert()
+            )
+
+        return self._caller.run("expert", call)
+
+    def unstated_fixed(self) -> bool | None:
+        return False if self._env._reports_success else None
 
     def close(self) -> None:
         self._caller.close()
@@ -245,8 +308,8 @@ class _GymSession(Session):
             instance = self._env._make()
         observation, info = instance.reset(seed=seed_for(self._problem))
         legal = self._env._actions.legal(_mask(instance, observation, info))
-        start = Step(self._env._text(instance, observation), fixed=self._fixed, legal=legal)
-        self._instance = instance
+        start = Step(self._env._text(instance, observation), fixed=self._fixed, legal=legal, session=self)
+        self._instance, self._observation = instance, observation
         return start
 
     def _step(self, action: Action) -> Step:
@@ -262,8 +325,9 @@ class _GymSession(Session):
                 self._instance = instance
                 raise InvalidAction(f"That move is not allowed now. Choose from: {list(allowed)}.") from None
             raise
-        if (success := _success(info)) is not None:
-            self._fixed = success
+        self._observation = observation
+        self._fixed = results.success(info).get("fixed", self._fixed)
+        self._env._reports_success |= self._fixed is not None
         step = Step(
             self._env._text(instance, observation),
             reward_number(reward),
@@ -283,8 +347,3 @@ def _mask(env: Env, observation: Any, info: Mapping[str, Any]) -> Any:
             return place["action_mask"]
     method = getattr(env.unwrapped, "action_masks", None)
     return method() if method else None
-
-
-def _success(info: Mapping[str, Any]) -> bool | None:
-    found = info.get("is_success", info.get("success"))
-    return None if found is None else bool(found)

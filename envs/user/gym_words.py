@@ -104,6 +104,13 @@ class Actions:
             return dict(zip(self._space, values, strict=True))
         return tuple(values) if isinstance(self._space, spaces.Tuple) else np.array(values, self._space.dtype)
 
+    def reply(self, member: Any) -> str:
+        """The reply that plays this member of the space."""
+        if self._names:
+            return self.format.render({"action": self._names[self._fields["action"].index(int(member))]})
+        values = [member[key] for key in self._fields] if isinstance(member, Mapping) else np.ravel(member)
+        return self.format.render(dict(zip(self._fields, map(int, values), strict=True)))
+
     def legal(self, mask: Any) -> Legal:
         """What an action mask allows. Only a single discrete action has a mask of a known shape."""
         if mask is None or not isinstance(self._space, spaces.Discrete) or np.shape(mask) != (self._space.n,):
@@ -184,8 +191,9 @@ class Observations:
         return bool(self._names) or isinstance(self._space, spaces.Text | spaces.Dict)
 
     def text(self, observation: Any) -> str:
-        if not self._names:
-            return f"state {int(observation)}" if isinstance(self._space, spaces.Discrete) else _value(observation, "")
+        if isinstance(observation, str) or not self._names:
+            numbered = isinstance(self._space, spaces.Discrete) and not isinstance(observation, str)
+            return f"state {observation}" if numbered else _value(observation, "")
         values = self._decode(observation) if self._decode else observation
         return ", ".join(
             f"{name}: {_plain(labels[value]) if labels and value in labels else _value(value)}"

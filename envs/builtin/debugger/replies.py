@@ -99,3 +99,6 @@ class DebugReply(ActionFormat):
 
     def complete(self, reply: str) -> bool:
         return _first_move(after_thinking(reply).strip()) is not None
+
+    def survives_cut(self, reply: str) -> bool:
+        return self.complete(reply)

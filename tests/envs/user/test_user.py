@@ -181,7 +181,16 @@ def test_an_exception_named_invalid_action_refuses_the_action():
 
 def test_a_class_that_says_fixed_only_on_success_has_failures_too(write):
     spec = write(step='{"observation": "", "reward": 0, "done": True, **({"fixed": True} if action == "win" else {})}')
-    assert [one_move(spec, reply).fixed for reply in ("win", "lose", "")] == [True, False, False]
+    env = registry.load(spec)
+    episodes = [
+        play_script(env, env.problem(7), lambda *_, said=said: said, max_turns=1) for said in ("lose", "win", "")
+    ]
+    assert [episode.record()["fixed"] for episode in episodes] == [False, True, False]
+
+
+def test_success_is_declared_or_seen_and_never_guessed_from_the_source(write):
+    assert one_move(write('RATE = "fixed"')).fixed is None
+    assert one_move(write(body="reports_fixed = True")).fixed is False
 
 
 def test_reset_gets_what_it_names(write):
