@@ -56,7 +56,7 @@ class Caller:
         except Abandoned as abandoned:
             if abandoned.interruption:
                 raise abandoned.interruption from None
-            cause = f"no answer in {self._limit.seconds:g} s. If it needs longer, raise the option call_timeout"
+            cause = f"It gave no answer in {self._limit.seconds:g} s. If it needs longer, raise the option call_timeout"
             stack = "".join(traceback.format_list(_innermost_theirs(abandoned.stack)))
             raise CallTimedOut(self._report(method, cause, action, f"It was waiting at:\n{stack}")) from None
         except GymdeckError:
@@ -74,7 +74,8 @@ class Caller:
         self._limit.close()
 
     def _report(self, method: str, cause: str, action: Action | None, detail: str) -> str:
-        lines = [f"{self._owner}.{method} failed." + (f" {cause[0].upper()}{cause[1:]}." if cause else "")]
+        what = f"{self._owner}.{method}" if method else self._owner
+        lines = [f"{what} failed. {cause}." if cause else f"{what} failed."]
         lines += [] if self._problem is None else [f"Problem: {self._problem}"]
         lines += [] if action is None else [f"Action: {action!r:.500}"]
         return valid_text("\n".join([*lines, detail.rstrip()]))

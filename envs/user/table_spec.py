@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from envs.core import Options
 from envs.errors import BadInput
+from envs.user.calls import CALL_TIMEOUT
 from envs.user.source import FILE_SPEC, hash_of, read_sources, split_spec
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
@@ -96,15 +97,27 @@ class TableOptions(Options):
     subset: str | None = Field(None, description="The configuration of a dataset on the Hub")
     encoding: str | None = Field(None, description="The file's encoding if it is not Unicode, such as cp1252")
     max_prompt_chars: int = Field(4000, ge=1, description="Rows with a longer prompt are left out, and counted")
-    call_timeout: float = Field(60.0, gt=0, description="The seconds that a reward function may take")
+    call_timeout: float = Field(CALL_TIMEOUT, gt=0, description="The seconds that a reward function may take")
 
     @field_validator("reward")
     @classmethod
     def _known_rewards(cls, rewards: tuple[str, ...]) -> tuple[str, ...]:
+        known, file = [], None
         for reward in rewards:
-            if reward.lower() not in BUILT_IN_REWARDS and not FILE_SPEC.fullmatch(reward):
+            if reward.lower() in BUILT_IN_REWARDS:
+                known.append(reward.lower())
+            elif match := FILE_SPEC.fullmatch(reward):
+                known.append(reward)
+                file = match["path"]
+            elif file and reward.isidentifier():  # As in rewards.py:first,second.
+                known.append(f"{file}:{reward}")
+            else:
                 raise ValueError(f"{reward!r} is none of {', '.join(BUILT_IN_REWARDS)} and file.py:function")
-        return tuple(reward.lower() if reward.lower() in BUILT_IN_REWARDS else reward for reward in rewards)
+        return tuple(dict.fromkeys(known))
+
+    @property
+    def needs_answers(self) -> bool:
+        return not self.reward or any(reward in BUILT_IN_REWARDS for reward in self.reward)
 
     def code_files(self) -> list[Path]:
         return list(dict.fromkeys(split_spec(reward)[0] for reward in self.reward if reward not in BUILT_IN_REWARDS))
@@ -115,7 +128,7 @@ class TableOptions(Options):
         def anchor(reward: str) -> str:
             if reward in BUILT_IN_REWARDS:
                 return reward
-            path, name = split_spec(str(folder / reward))
+            path, name = split_spec(reward if reward.startswith("~") else str(folder / reward))
             return f"{path}:{name}".removesuffix(":") if path.is_file() else reward
 
         return self.model_copy(update={"reward": tuple(map(anchor, self.reward))}) if self.reward else self
