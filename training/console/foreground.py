@@ -18,8 +18,10 @@ from rich.progress import BarColumn, Progress, TextColumn
 from envs.errors import BadInput
 from training.console.terminal import safe, say
 from training.report.diagnose import diagnose
+from training.report.markdown import for_terminal
 from training.runs import Run, Runs, Status, files, remaining_seconds
 from training.runs.progress import PHASE_NAMES
+from training.runs.records import ValidationRow
 from training.workers import worker
 from training.workers.control import stop, tidy
 
@@ -35,12 +37,19 @@ def _clock(seconds: float) -> str:
 def _figures(run: Run, status: Status) -> str:
     parts = [f"{status.done}/{status.total}"] if status.total else []
     if status.phase == "grpo" and (rows := run.steps(-1)):
-        parts += [f"reward {rows[0].reward:.2f}"] if rows[0].reward is not None else []
+        parts += [f"training reward {rows[0].reward:.2f}"] if rows[0].reward is not None else []
         parts += [f"fixed {rows[0].fix_rate:.0%}"] if rows[0].fix_rate is not None else []
     parts.append(_clock(status.elapsed_seconds))
     if left := remaining_seconds(run):
         parts.append(f"about {_clock(left)} left")
     return "  ".join(parts)
+
+
+def _validation_line(row: ValidationRow) -> str:
+    stage = {"base_model": "the base model", "warm_start": f"warm-start step {row.step}"}.get(row.phase)
+    scores = [f"reward {row.reward:.2f}"] if row.reward is not None else []
+    scores += [f"fixed {row.fix_rate:.0%}"] if row.fix_rate is not None else []
+    return f"Validation of {stage or f'GRPO step {row.step}'}, on {row.episodes} problems: {', '.join(scores)}"
 
 
 def _watch(run: Run, stream: TextIO, each_tick: Callable[[], str | None] = lambda: None) -> None:
@@ -63,6 +72,7 @@ def _watch(run: Run, stream: TextIO, each_tick: Callable[[], str | None] = lambd
             status = run.status
             news = {notice: f"Notice: {notice}" for notice in run.notices.values()}
             news |= {found.code: f"Diagnosis: {found}" for found in diagnose(run)}
+            news |= {line: line for line in map(_validation_line, run.validation())}
             if remark := each_tick():
                 news[remark] = remark
             for key in [key for key in news if key not in told]:
@@ -90,7 +100,7 @@ def _conclude(run: Run, out: TextIO, err: TextIO) -> int:
         )
     elif status.state == "finished":
         if report.exists():
-            print(safe(report.read_text(encoding="utf-8", errors="replace")), file=out, flush=True)
+            print(safe(for_terminal(report.read_text(encoding="utf-8", errors="replace"))), file=out, flush=True)
         last_word, code = f"Finished in {_clock(status.elapsed_seconds)}. The run is in {run.path}", 0
     elif status.state == "stopped":
         last_word, code = f"Stopped at step {status.step}. To go on: gymdeck resume {run.path}", 0

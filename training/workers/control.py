@@ -28,8 +28,8 @@ from training.runs.writer import create, new_id, require_empty, store_config
 from training.workers import launch, servers
 
 ROOT_LOCK = ".start.lock"
-CHANGEABLE_ON_RESUME = ("token_budget", "activation_checkpointing", "save_every", "keep_checkpoints")
-"""Settings that trade memory or disk for time, and leave the mathematics alone."""
+CHANGEABLE_ON_RESUME = ("token_budget", "activation_checkpointing", "save_every", "keep_checkpoints", "device")
+"""Settings that decide where a run computes or what it holds, and leave the mathematics alone."""
 
 _LOCK_SECONDS = 60
 

@@ -2,8 +2,9 @@ import pytest
 
 from envs.errors import BadInput
 from training.config import RunConfig
-from training.machine import children, devices, hardware
-from training.workers import control
+from training.machine import devices, hardware
+from training.runs import create
+from training.workers import control, launch
 
 T4 = "0, GPU-aa, T4, 15360, 15000, 580.82.07, 7.5"
 A10G = "1, GPU-bb, A10G, 23028, 100, 580.82.07, 8.6"
@@ -70,8 +71,11 @@ def test_a_mac_uses_its_cpu_unless_told_otherwise(cards, monkeypatch):
         ((P100, A10G), None, "auto", 1, "1"),
     ],
 )
-def test_a_child_sees_only_the_cards_that_it_uses(cards, monkeypatch, rows, visible, device, processes, seen):
+def test_a_worker_sees_only_the_cards_that_it_uses(
+    cards, monkeypatch, tmp_path, rows, visible, device, processes, seen
+):
     cards(*rows)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert children.environment(device, processes)["CUDA_VISIBLE_DEVICES"] == seen
+    run = create(RunConfig(device=device, processes=processes), tmp_path / "run")
+    assert launch._environment(run, None)["CUDA_VISIBLE_DEVICES"] == seen

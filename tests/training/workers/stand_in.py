@@ -12,7 +12,8 @@ import time
 
 from envs.core import End, Episode, Problem, Reply, Step, Turn
 from envs.errors import BadInput
-from training.runs.records import StepRow
+from training.runs import files
+from training.runs.records import StepRow, ValidationRow
 from training.workers import worker
 
 MODULE = "tests.training.workers.stand_in"
@@ -85,6 +86,9 @@ def job(writer, credential):
             if stopping:
                 writer.raise_if_stopped()
         writer.complete("grpo")
+    point = ValidationRow(phase="grpo", step=config.steps, seconds=1, reward=0.25, fix_rate=0.75, episodes=8)
+    if writer.writes:
+        files.append(writer.path / files.VALIDATION, files.to_json(point.model_dump()))
     writer.notice("hello", "A notice with an escape: \x1b[2J")
     if writer.writes:
         writer.write_json("metrics/results.json", {"verdict": "It learned."})

@@ -36,6 +36,7 @@ def test_train_shows_notices_as_text_and_ends_with_the_results(capsys):
     assert main(["train", "--steps", "3"]) == 0
     out, err = capsys.readouterr()
     assert out.startswith("# Results") and "Notice: A notice with an escape: \\x1b[2J" in err and "\x1b" not in err
+    assert "Validation of GRPO step 3, on 8 problems: reward 0.25, fixed 75%" in err
     assert main(["resume", list_runs()[0].name]) == 0 and "already finished" in capsys.readouterr().err
 
 

@@ -66,10 +66,10 @@ def test_stop_saves_a_checkpoint_and_resume_repeats_no_step():
     stopped = run.status
     assert (stopped.state, list(run.checkpoints)) == ("stopped", [stopped.step])
     assert not runs_on(stopped.pid)
-    resume(run, changes={"token_budget": "256"})
+    resume(run, changes={"token_budget": "256", "device": "cpu"})
     until(lambda: run.status.step > stopped.step + 2)
     stop(run, wait=True)
-    assert (run.status.attempt, run.config.token_budget) == (2, 256)
+    assert (run.status.attempt, run.config.token_budget, run.config.device) == (2, 256, "cpu")
     assert [row.step for row in run.steps()] == list(range(1, run.status.step + 1))
     assert run.status.elapsed_seconds > stopped.elapsed_seconds
     with pytest.raises(BadInput, match="learning_rate cannot change"):
