@@ -11,7 +11,7 @@ from typing import Any
 
 from envs import registry
 from envs.actions import Action, ActionFormat, JsonAction, TaggedText
-from envs.core import Environment, Episode, Problem, Reply, Step, Transcript, Turn, key_of
+from envs.core import Agent, Environment, Episode, Problem, Reply, Step, Transcript, Turn, key_of
 from envs.errors import BadInput, InvalidAction
 from training.config import RunConfig
 from training.policy.model_process import ModelProcess
@@ -75,6 +75,9 @@ class Speaker:
         except InvalidAction:
             return None
 
+    def agent(self, models: ModelProcess, sample: bool = False, on_text: Callable[[str], None] | None = None) -> Agent:
+        return models.agent(self.config, self.prompt, self.action_format, self.weights, on_text, greedy=not sample)
+
     def answer(
         self,
         models: ModelProcess,
@@ -91,8 +94,7 @@ class Speaker:
         ]
         key = random.getrandbits(63) if seed is None else key_of(seed)
         episode = Episode(Problem("conversation", 0, "test", 0), key, Step(first), turns)
-        agent = models.agent(self.config, self.prompt, self.action_format, self.weights, on_text, greedy=not sample)
-        (reply,) = agent.reply([episode])
+        (reply,) = self.agent(models, sample, on_text).reply([episode])
         if reply is None:
             raise ContextFull(
                 f"This text fills the model's context of {self.config.max_context:,} tokens at most, "

@@ -22,6 +22,13 @@ _FIXED, _DESTROYED = 1.0, -1.0
 _COMMAND, _NOT_A_COMMAND = -0.02, -0.03
 # Less than a command costs, so a look is cheaper than a guess and yet never pays for itself.
 _DIAGNOSTIC, _PAID_DIAGNOSTICS = 0.01, 3
+_EXAMPLES = (
+    "Our website shows 502 Bad Gateway.",
+    "I can't save my report, it says there's no space.",
+    "redis keeps dying, pls help",
+    "The server has been very slow all morning.",
+)
+"""For the Demo. None of them is a training complaint."""
 
 
 class SysadminOptions(Options):
@@ -62,6 +69,9 @@ class Sysadmin(Environment):
 
     def open(self, problem: Problem) -> Session:
         return _Session(problem, self.max_turns, self._programs)
+
+    def examples(self, count: int = 4) -> list[str]:
+        return list(_EXAMPLES[:count])
 
     def close(self) -> None:
         self.__dict__.pop("_programs", None)

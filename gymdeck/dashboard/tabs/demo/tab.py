@@ -2,74 +2,133 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import gradio as gr
+from pydantic import TypeAdapter, ValidationError
 
-from envs.attempt import Attempt
-from envs.core import End, Transcript
 from envs.errors import BadInput, GymdeckError
 from gymdeck.dashboard.render import note, panel, render
 from gymdeck.dashboard.state import DashboardState
-from gymdeck.dashboard.tabs.demo.contest import MAX_PROMPT_CHARS, Contests, Subject, nth_problem, weights_of
+from gymdeck.dashboard.tabs.demo.contest import Contests, check_text, runs_with_weights
 from gymdeck.dashboard.tabs.demo.games import Game
+from gymdeck.dashboard.tabs.demo.kept import KeptEpisodes
+from gymdeck.dashboard.tabs.demo.subject import Side, Subject, numbered, read_number
 from gymdeck.dashboard.tabs.setup_tab import SetupTab
-from gymdeck.dashboard.visibility import kind_of, short_name
-from gymdeck.dashboard.web.events import Event, Events, Updates, Who
+from gymdeck.dashboard.visibility import kind_of
+from gymdeck.dashboard.web.events import Event, Updates, Who
+from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
 
 BASE = "Base model only"
-_PROBLEMS = 1000
+_ASK_SECONDS, _WATCH_SECONDS, _MOVE_SECONDS = 600, 900, 300
+_EXCHANGES = TypeAdapter(list[tuple[str, str]])
+"""What the user and the agent have said so far. The page holds it, so the server keeps no conversations."""
+
+# On a phone a result begins below the screen. This brings it into view once for each value of `data-reveal`.
+_REVEAL = """() => requestAnimationFrame(() => {
+  for (const target of document.querySelectorAll("[data-reveal]")) {
+    const job = target.closest("[data-ticket]"), panel = job?.closest("[id]");
+    const mark = `${job?.dataset.ticket} ${target.dataset.reveal}`;
+    if (!panel || !target.offsetParent || panel.dataset.revealed === mark) continue;
+    panel.dataset.revealed = mark;
+    target.scrollIntoView({ block: "nearest" });
+  }
+})"""
+
+
+def _button(label: str) -> gr.Button:
+    return gr.Button(label, variant="primary", scale=0, min_width=110)
 
 
 class DemoTab:
-    def __init__(self, deck: DashboardState, setup: SetupTab, contests: Contests) -> None:
-        self._deck, self._setup, self._contests = deck, setup, contests
-        self._chosen = gr.Dropdown([BASE], value=BASE, label="Agent", allow_custom_value=True, elem_id="agent")
+    def __init__(self, state: DashboardState, setup: SetupTab, contests: Contests) -> None:
+        self._state, self._setup, self._contests = state, setup, contests
+        self._kept = KeptEpisodes(state.runs.root / ".data")
+        with gr.Row(elem_classes="bottom"):
+            self._chosen = gr.Dropdown(
+                [BASE], value=BASE, label="Agent", allow_custom_value=True, elem_id="agent", scale=5
+            )
+            self._sample = gr.Checkbox(label="Sample replies", scale=0, min_width=150, elem_id="sample")
         self._about = panel(name="agent-about")
         self._picked = gr.Checkbox(label="picked", visible=False)
+        self.remembered = [self._chosen, self._picked, self._sample]
         with gr.Tabs():
             with gr.Tab("Prompt", render_children=True):
-                with gr.Row(elem_classes="bottom"):
-                    self._prompt = gr.Textbox(label="Prompt", placeholder="Describe a problem", max_lines=10, scale=5)
-                    self._ask = gr.Button("Ask", variant="primary", scale=0, min_width=96)
-                self._examples = panel(name="examples")
-                self._answers = panel(name="answers")
+                self._prompt_view()
             with gr.Tab("Watch", render_children=True):
                 with gr.Row(elem_classes="bottom"):
                     self._number = gr.Textbox(label="Test problem", placeholder="any, or 1, 2, 3", max_lines=1, scale=5)
-                    self._watch = gr.Button("Play it", variant="primary", scale=0, min_width=96)
-                self._games = panel(name="games")
+                    self._watch = _button("Play it")
+                self._games = job_panel("games")
             with gr.Tab("Play it yourself", render_children=True):
-                self._game = panel(name="game")
-                with gr.Row(elem_classes="bottom", visible=False) as self._move:
-                    self._reply = gr.Textbox(label="Your action", max_lines=20, scale=5, elem_classes="mono")
-                    self._send = gr.Button("Send", variant="primary", scale=0, min_width=96)
-                self._remark = panel(name="game-message")
-                with gr.Row(elem_classes="actions"):
-                    self._new = gr.Button("New problem")
-                    self._keep = gr.Button("Keep it as warm-start data", variant="primary", visible=False)
+                self._play_view()
 
-    def wire(self, events: Events, opened: Any, blocks: gr.Blocks) -> None:
+    def _prompt_view(self) -> None:
+        with gr.Row(elem_classes="bottom"):
+            self._prompt = gr.Textbox(label="Prompt", placeholder="Describe a problem", max_lines=10, scale=5)
+            self._ask = _button("Ask")
+        self._examples = panel(name="examples")
+        self._answers = job_panel("answers")
+        self._exchanges = gr.Textbox("[]", label="exchanges", visible=False)
+        with gr.Row(elem_classes="bottom", elem_id="follow-up"):
+            hint = "Paste it to get the next step. Leave this empty if there was none."
+            self._output = gr.Textbox(
+                label="What came of it", placeholder=hint, lines=3, max_lines=12, scale=5, elem_classes="mono"
+            )
+            self._next = _button("Next step")
+
+    def _play_view(self) -> None:
+        with gr.Row(elem_classes="bottom"):
+            self._own_number = gr.Textbox(label="Training problem", placeholder="any, or 1, 2, 3", max_lines=1, scale=5)
+            self._new = _button("New problem")
+        self._game = job_panel("game")
+        self._turns_seen = gr.Textbox(label="turns seen", visible=False)
+        with gr.Row(elem_classes="bottom", elem_id="move"):
+            hint = "Shift+Enter sends it"
+            self._reply = gr.Textbox(
+                label="Your action", placeholder=hint, lines=3, max_lines=20, scale=5, elem_classes="mono"
+            )
+            self._send = _button("Send")
+        with gr.Row(elem_classes="actions", elem_id="keep"):
+            self._keep = gr.Button("Keep it as warm-start data", variant="primary")
+        self._remark = panel(name="game-message")
+        self._kept_list = panel(name="kept")
+
+    def wire(self, events: JobEvents, opened: Any, blocks: gr.Blocks) -> None:
         subject = [self._chosen, *self._setup.inputs]
         about: dict[str, Any] = {"errors": self._about, "trigger_mode": "always_last"}
-        shown = [self._chosen, self._examples, self._picked, self._answers, self._games]
+        shown = [self._chosen, self._examples, self._picked]
         events.on([opened], self.list_agents, Who.ANYONE, inputs=[*subject, self._picked], outputs=shown, **about)
         events.on([self._chosen.input], self.choose_agent, Who.ANYONE, inputs=subject, outputs=shown, **about)
         events.on([self._examples.click], self.use_example, Who.ANYONE, inputs=subject, outputs=[self._prompt], **about)
-        asked = [self._ask.click, self._prompt.submit]
-        events.on(asked, self.ask, Who.ANYONE, inputs=[*subject, self._prompt], errors=self._answers)
+
+        def job(triggers: list[Any], handler: Any, inputs: list[Any], **options: Any) -> None:
+            events.job(triggers, handler, Who.ANYONE, subject=subject, inputs=inputs, **options)
+
+        talk = {"panel": self._answers, "outputs": [self._exchanges, self._output], "seconds": _ASK_SECONDS}
+        job([self._ask.click, self._prompt.submit], self.ask, [self._prompt, self._sample], **talk)
+        job(
+            [self._next.click, self._output.submit],
+            self.follow_up,
+            [self._exchanges, self._output, self._sample],
+            **talk,
+        )
         watched = [self._watch.click, self._number.submit]
-        events.on(watched, self.watch, Who.ANYONE, inputs=[*subject, self._number], errors=self._games)
-        game: dict[str, Any] = {"outputs": [self._game, self._move, self._reply, self._keep], "errors": self._remark}
-        events.on([self._new.click], self.new_game, Who.ANYONE, inputs=subject, **game)
-        events.on([self._send.click, self._reply.submit], self.move, Who.ANYONE, inputs=[self._reply], **game)
-        events.on([self._keep.click], self.keep_game, Who.OWNER, **game)
+        job(watched, self.watch, [self._number, self._sample], panel=self._games, seconds=_WATCH_SECONDS)
+        play = {"panel": self._game, "outputs": [self._reply, self._turns_seen, self._remark], "seconds": _MOVE_SECONDS}
+        job([self._new.click, self._own_number.submit], self.new_game, [self._own_number], **play)
+        job([self._send.click, self._reply.submit], self.move, [self._reply, self._turns_seen], **play)
+        gr.on([self._answers.change, self._games.change, self._game.change], None, js=_REVEAL)
+
+        kept: dict[str, Any] = {"outputs": [self._kept_list], "errors": self._remark}
+        events.on([opened], self.list_kept, Who.ANYONE, **kept)
+        events.on([self._keep.click, self._remark.click], self.keep_game, Who.OWNER, **kept)
+        events.on([self._kept_list.click], self.remove_kept, Who.OWNER, **kept)
 
         def leave(request: gr.Request) -> None:
-            self._deck.games.end(request.session_hash or "")
+            self._state.games.end(request.session_hash or "")
 
         blocks.unload(leave)
 
@@ -79,12 +138,12 @@ class DemoTab:
             return self._contests.subject(event.viewer, name, {})
         subject = self._contests.subject(event.viewer, "", self._setup.settings(event) if event.viewer.owner else {})
         if credential := event.viewer.owner and self._setup.credential(event):
-            self._deck.remember(subject.config.env, credential)
+            self._state.remember(subject.config.env, credential)
         return subject
 
     def list_agents(self, event: Event) -> Iterator[Updates]:
         """Until someone has chosen, the newest run with weights is offered."""
-        names = [run.name for run in self._deck.runs.all() if not run.damage and weights_of(run)]
+        names = [run.name for run in runs_with_weights(self._state)]
         name = event.text(self._chosen)
         if not event[self._picked] or name not in (*names, BASE):
             name = next(iter(names), BASE)
@@ -92,90 +151,116 @@ class DemoTab:
         yield self._describe(self._subject(event, name))
 
     def choose_agent(self, event: Event) -> Iterator[Updates]:
-        yield {self._picked: True, self._answers: "", self._games: "", self._examples: ""}
+        yield {self._picked: True, self._examples: "", self._about: ""}
         yield self._describe(self._subject(event))
 
     def _describe(self, subject: Subject) -> Updates:
-        model, spec = short_name(subject.config.model), subject.config.env
-        env = "a server" if kind_of(spec) == "url" else short_name(spec)
-        if subject.run:
-            about = f"{model} on {env}: the base model beside this run's {subject.sides()[-1].detail}."
-        else:
-            about = f"{model}, untrained, with the prompt of {env}. Runs appear here once they have saved weights."
         examples = render("demo", "examples", prompts=self._contests.examples(subject))
-        return {self._about: render("parts", "remark", text=about), self._examples: examples}
+        return {self._about: render("demo", "about", **subject.about()), self._examples: examples}
 
     def use_example(self, event: Event) -> Updates:
         examples = {str(index): text for index, text in enumerate(self._contests.examples(self._subject(event)))}
         return {self._prompt: examples[event.picked]} if event.picked in examples else {}
 
-    def ask(self, event: Event) -> Iterator[Updates]:
-        subject = self._subject(event)
-        for sides in self._contests.ask(subject, event.text(self._prompt)):
-            yield {self._answers: render("demo", "answers", sides=subject.shown([asdict(side) for side in sides]))}
+    def ask(self, event: Event, job: Job) -> Iterator[Updates]:
+        yield from self._converse(event, job, [], event.text(self._prompt))
 
-    def watch(self, event: Event) -> Iterator[Updates]:
-        subject, typed = self._subject(event), event.text(self._number)
-        if typed and not (typed.isdecimal() and len(typed) < 6 and 1 <= int(typed) <= _PROBLEMS):
-            raise BadInput(f"Give a problem's number, from 1 to {_PROBLEMS}, or leave the box empty for any.")
-        number = int(typed) - 1 if typed else random.randrange(min(subject.config.eval_episodes or 64, _PROBLEMS))
-        for sides in self._contests.watch(subject, number):
-            yield {self._games: render("demo", "games", sides=sides)}
-
-    def new_game(self, event: Event) -> Updates:
-        subject = self._subject(event)
-        self._contests.admit_move(event.viewer)
-        self._deck.games.end(event.viewer.session)
-        env, config = self._contests.open_env(subject), subject.config
+    def follow_up(self, event: Event, job: Job) -> Iterator[Updates]:
         try:
-            # A training problem, because what is played here may be trained on.
-            problem = nth_problem(env, config, random.randrange(_PROBLEMS), "train")
-            attempt = Attempt(env, problem, 0, config.max_turns, config.max_observation_chars)
+            earlier = _EXCHANGES.validate_json(event.text(self._exchanges))
+        except ValidationError:
+            earlier = []
+        if not earlier:
+            raise BadInput("There is no conversation to go on with. Write a prompt and press Ask.")
+        try:
+            yield from self._converse(event, job, earlier, event.text(self._output) or "(no output)")
+        except GymdeckError as error:  # The conversation stays, and so does what was pasted.
+            yield {self._answers: render("demo", "conversation", earlier=earlier, error=str(error))}
+
+    def _converse(self, event: Event, job: Job, earlier: list[tuple[str, str]], text: str) -> Iterator[Updates]:
+        subject, answered = self._subject(event), False
+        job.begin(f"Asking {subject.name}")
+        for sides in self._contests.ask(subject, text, earlier, bool(event[self._sample])):
+            shown = self._shown(event, subject, sides)
+            updates = {self._answers: render("demo", "conversation", earlier=earlier, text=text, **shown)}
+            # The conversation can go on as soon as the leading model has answered, while the base model still writes.
+            if (leader := shown["sides"][0])["done"] and not answered:
+                exchanges = _EXCHANGES.dump_json([*earlier, (text, leader["text"])]).decode()
+                updates |= {self._exchanges: exchanges, self._output: ""}
+                answered = True
+            yield updates
+
+    def watch(self, event: Event, job: Job) -> Iterator[Updates]:
+        subject, number = self._subject(event), read_number(event.text(self._number))
+        job.begin(f"Playing with {subject.name}")
+        for sides in self._contests.watch(subject, number, bool(event[self._sample])):
+            yield {self._games: render("demo", "games", **self._shown(event, subject, sides))}
+
+    def _shown(self, event: Event, subject: Subject, sides: list[Side]) -> dict[str, Any]:
+        """The trained model comes first."""
+        columns = subject.shown([asdict(side) for side in reversed(sides)])
+        return {"sides": columns, "name": subject.name, "sampled": bool(event[self._sample])}
+
+    def new_game(self, event: Event, job: Job) -> Updates:
+        subject, number = self._subject(event), read_number(event.text(self._own_number))
+        self._contests.admit_move(event.viewer)
+        self._state.games.end(event.viewer.session)
+        job.begin(f"Starting a problem on {subject.env_name}")
+        env = self._contests.open_env(subject)
+        try:
+            # It is a training problem because what is played here may be trained on.
+            problem, number = subject.problem(env, "train", number)
+            game = Game.start(subject.config, env, problem, number, event.viewer.owner)
         except BaseException:
             env.close()
             raise
-        game = Game(config.env, env, attempt, event.viewer.owner)
-        self._deck.games.add(event.viewer.session, game)
-        return self._show(game, event)
+        if job.unwanted:
+            game.close()
+            return {}
+        self._state.games.add(event.viewer.session, game)
+        return self._show(game, event) | {self._reply: ""}
 
-    def move(self, event: Event) -> Updates:
-        game, reply = self._deck.games.get(event.viewer.session), event.text(self._reply)
-        if not reply or len(reply) > MAX_PROMPT_CHARS:
-            raise BadInput(f"Write an action, of at most {MAX_PROMPT_CHARS:,} characters.")
-        self._contests.admit_move(event.viewer)
-        if kind_of(game.spec) != "built-in":
-            self._deck.access.require_owner(event.viewer)
-            self._deck.require_free(game.spec)
+    def move(self, event: Event, job: Job) -> Updates:
+        game, reply, seen = (
+            self._state.games.get(event.viewer.session),
+            event.text(self._reply),
+            event.text(self._turns_seen),
+        )
         try:
-            game.act(reply)
-        except BadInput:
-            raise
-        except GymdeckError:  # After an outage or a crash nobody knows what state the environment is in.
-            game.attempt.finish(End.UNSCORED)
-            raise
-        return self._show(game, event)
+            check_text(reply, "Write an action.")
+            self._contests.admit_move(event.viewer)
+            if kind_of(game.spec) != "built-in":
+                self._state.access.require_owner(event.viewer)
+                self._state.require_free(game.spec)
+            game.act(reply, int(seen[:9]) if seen.isdecimal() else None)
+        except GymdeckError as error:
+            return self._show(game, event, str(error))
+        return self._show(game, event) | {self._reply: ""}
 
-    def keep_game(self, event: Event) -> Updates:
-        game = self._deck.games.get(event.viewer.session)
+    def _show(self, game: Game, event: Event, error: str = "") -> Updates:
         episode = game.attempt.episode
-        turns = [turn for turn in episode.turns if turn.valid]  # An invalid reply changed nothing, and is no example.
-        if game.kept or not turns:
-            raise BadInput(
-                "This episode has been kept already." if game.kept else "It has no valid action to learn from."
-            )
-        seen = (episode.start.observation, *(turn.step.observation for turn in turns))
-        messages = Transcript(seen, tuple(turn.reply.text for turn in turns)).messages(game.env.prompt)[:-1]
-        name, count = self._deck.datasets.keep(game.env.name, messages)
-        game.kept = True
-        where = f"Kept in {name}, which now holds {count}. Choose it in Training, under Warm start, as examples (SFT)."
-        return self._show(game, event) | {self._remark: note(where, "good")}
-
-    def _show(self, game: Game, event: Event) -> Updates:
-        attempt = game.attempt
+        shown = {"episode": numbered(episode.record(), game.number), "turns_left": game.turns_left, "error": error}
         return {
-            self._game: render("demo", "own_game", prompt=game.env.prompt, episode=attempt.episode.record()),
-            self._move: gr.update(visible=not attempt.over),
-            self._reply: "",
-            self._keep: gr.update(visible=attempt.over and event.viewer.owner and not game.kept),
+            self._game: render("demo", "own_game", prompt=game.env.prompt, owner=event.viewer.owner, **shown),
+            self._turns_seen: str(len(episode.turns)),
             self._remark: "",
         }
+
+    def keep_game(self, event: Event) -> Updates:
+        game = self._state.games.get(event.viewer.session)
+        with game.lock:
+            if game.kept or not game.attempt.over:
+                raise BadInput("This episode has been kept already." if game.kept else "Finish the episode first.")
+            if game.flaw and event.picked != "anyway":
+                return {self._remark: render("demo", "keep_warning", flaw=game.flaw)}
+            name, count = self._kept.add(game.env.name, game.env.prompt, game.attempt.episode)
+            game.kept = True
+        where = f"Kept in {name}, which now holds {count}. Choose it in Training, under Warm start, as examples (SFT)."
+        return self.list_kept(event) | {self._remark: note(where, "good")}
+
+    def list_kept(self, event: Event) -> Updates:
+        return {self._kept_list: render("demo", "kept", files=self._kept.all() if event.viewer.owner else {})}
+
+    def remove_kept(self, event: Event) -> Updates:
+        self._kept.remove(event.picked or "")
+        return self.list_kept(event) | {self._remark: ""}

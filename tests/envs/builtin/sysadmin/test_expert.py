@@ -60,6 +60,7 @@ def test_held_out_complaints_are_not_trained_on(env):
     assert len(complaints.load("train")) > 700
     assert len(set(texts)) == len(texts)
     assert not any(complaints.recognise(complaint.text) for complaint in read_complaints())
+    assert not any(map(complaints.recognise, env.examples()))
     assert {fault for complaint in EVERY for fault in complaint.faults} == set(env.tasks)
 
 
