@@ -58,7 +58,7 @@ def check(
         probes.rounds()
         seeding, single = _variety(probes)
         # Where actions are refused, nothing can be said about how episodes end.
-        if rewards.tried_real_actions(probes) and all(one.end is not End.DONE for one in probes.begun):
+        if rewards.tried_real_actions(probes) and all(one.end not in (End.DONE, End.UNSCORED) for one in probes.begun):
             long_episode = probes.long_episode()
     leak, constant = answer_leak(probes), constant_wins(probes)
     with suppress(BudgetSpent):
@@ -145,7 +145,7 @@ def _never_repeats(probes: Probes) -> str | None:
     return (
         f"{len(starts)} resets gave {len(set(starts))} different starts, and no seed brings one back. GRPO compares "
         "attempts at one problem, so it has little to compare, and agents cannot be tested on the same problems. "
-        "Have the environment build its problem from the seed."
+        "Have the environment build its problem from the seed: in reset, draw from random.Random(seed)."
     )
 
 
@@ -181,6 +181,9 @@ def _doubt(probes: Probes) -> str | None:
     played = len(probes.episodes)
     if not rewards.tried_real_actions(probes):
         return "The reward is untested, because the check found few actions that the environment understood."
+    unscored = [episode for episode in probes.begun if episode.end is End.UNSCORED]
+    if len(unscored) > played:
+        return f"The reward is barely tested: {len(unscored)} episodes got no score. {unscored[0].error}"
     if played < _ENOUGH_EPISODES:
         limit = f"{probes.seconds:.0f} seconds" if probes.out_of_time else f"{probes.requests} requests"
         return f"The reward is barely tested: only {played} episodes could be played in {limit}."

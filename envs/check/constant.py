@@ -175,7 +175,7 @@ def _observations_differ(episodes: list[Episode]) -> bool:
 
 
 def constant_wins(probes: Probes) -> str | None:
-    if not has_signal(probes):
+    if not probes.played["random"] or not has_signal(probes):
         return None
     contest = _Contest(probes)
     with suppress(BudgetSpent):

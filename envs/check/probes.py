@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -56,6 +56,7 @@ class Probes:
         self.played: dict[str, list[Episode]] = defaultdict(list)
         self.begun: list[Episode] = []
         """Every episode, also those that were played for their start alone or that the budget cut short."""
+        self._tries: Counter[str] = Counter()
         self.step_seconds: list[float] = []
         self.crashes: list[str] = []
         """The cause of each crash that did not come back when its episode was played again."""
@@ -82,7 +83,8 @@ class Probes:
 
     def is_whole(self, episode: Episode) -> bool:
         """Whether the episode ran as long as it would in training, rather than being cut by the check."""
-        return episode.end is End.DONE or len(episode.turns) >= self.env.turn_limit(episode.problem)
+        at_limit = len(episode.turns) >= self.env.turn_limit(episode.problem)
+        return episode.end is End.DONE or (at_limit and episode.end is End.OUT_OF_TURNS)
 
     def problem(self, index: int) -> Problem:
         """Problems spread over the levels and tasks, from the first to the last."""
@@ -154,7 +156,7 @@ class Probes:
         """A random episode that is left to run on, to see whether the environment ends it."""
         with suppress(EnvironmentCrash):  # Past its own turn limit, an environment need not work.
             turns = max(LONG_EPISODE, min(self.env.max_turns, self.longest))
-            longest = max((episode.problem for episode in self.episodes), key=self.env.turn_limit)
+            longest = max((episode.problem for episode in self.begun), key=self.env.turn_limit)
             return self.play(longest, self.random, 0, turns)
         return None
 
@@ -181,8 +183,10 @@ class Probes:
         return (self.replaying(transcript.replies[:1]) if transcript.replies else self.random)(transcript, rng)
 
     def _record(self, agent: str, problem: Problem, script: Script, turns: int) -> Episode:
-        episode = self.play(problem, script, key_of(agent, len(self.played[agent])), turns)
-        self.played[agent].append(episode)
+        episode = self.play(problem, script, key_of(agent, self._tries[agent]), turns)
+        self._tries[agent] += 1
+        if episode.end is not End.UNSCORED:
+            self.played[agent].append(episode)
         return episode
 
     def play(self, problem: Problem, script: Script, key: int, turns: int) -> Episode:

@@ -144,9 +144,9 @@ def sparse_reward(probes: Probes) -> str | None:
     elif not exceptions and not any(episode.fixed for episode in probes.episodes):
         return None
     return (
-        f"Only {exceptions} of {total} random episodes earned anything but the usual return. Until the model does "
-        "better than chance, most groups will be flat and teach nothing. Warm-start from search, a teacher or "
-        "demonstrations, start from an easier level, or pay for progress."
+        f"{f'Only {exceptions}' if exceptions else 'None'} of {total} random episodes earned anything but the usual return. "
+        "Until the model does better than chance, most groups will be flat and teach nothing. "
+        "Warm-start from search, a teacher or demonstrations, start from an easier level, or pay for progress."
     )
 
 
@@ -223,7 +223,10 @@ def nonsense_pays(probes: Probes) -> str | None:
         rivals, who, pays = expert, "the expert", assured > max(fmean(map(excess, expert)) / 3, 0)
     else:
         tries = [*probes.played["random"], *probes.played["constant"]]
-        rivals = [max((one for one in tries if one.problem == episode.problem), key=excess) for episode in nonsense]
+        rivals = [
+            max((one for one in tries if one.problem == episode.problem), key=excess, default=episode)
+            for episode in nonsense
+        ]
         # Perhaps nobody here solved anything, and then a small reward for good form is the best seen.
         who, pays = "the best of the other agents", assured >= max(fmean(map(excess, rivals)) / 2, 0.2)
     if not pays:
@@ -235,7 +238,7 @@ def nonsense_pays(probes: Probes) -> str | None:
 
 def weak_expert(probes: Probes) -> str | None:
     expert, random = probes.played["expert"], probes.played["random"]
-    if len(expert) < 2 or not has_signal(probes) or mean_reward(expert) > mean_reward(random):
+    if len(expert) < 2 or not random or not has_signal(probes) or mean_reward(expert) > mean_reward(random):
         return None
     return (
         f"The expert earned {mean_reward(expert):.3g} an episode, and random play {mean_reward(random):.3g}. "

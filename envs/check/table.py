@@ -115,7 +115,7 @@ def _held_out(env: Environment, seeding: str) -> Understood:
 
 
 def _success(probes: Probes) -> Understood:
-    if any(episode.last.fixed is not None for episode in probes.begun):
+    if any(episode.fixed is not None for episode in probes.begun):
         return Understood("success", "the environment's own check", "probed")
     return Understood("success", "never reported, so there is no fix rate", "probed")
 

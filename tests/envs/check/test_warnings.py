@@ -222,3 +222,10 @@ def test_a_rare_crash_is_played_again_and_noted():
 
     report = check(Game(pay=pay))
     assert report.agents == check(Game()).agents and report.notes[0].endswith("The first: step raised TimeoutError.")
+
+
+def test_episodes_with_no_score_are_no_evidence(monkeypatch):
+    monkeypatch.setattr(Playing, "step", lambda state, action: Step("", unscored="The judge gave None."))
+    report = check(Game())
+    assert (report.warnings, report.sound, report.agents) == ([], False, {})
+    assert report.conclusion.endswith("got no score. The judge gave None.")
