@@ -23,6 +23,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -125,11 +126,11 @@ class Viewer:
         return self._held["runs"][self._run]["steps"][0]
 
     def open_episodes(self) -> None:
-        body = self._body("episodes_browse", self._run, "grpo", "", "", "")
+        body = self._body("episodes_browse", self._run, "grpo", "", "", "", "", "")
         self._http.post(f"{self._url}/gradio_api/queue/join", json=body, timeout=60).raise_for_status()
         address = f"{self._url}/gradio_api/queue/data?session_hash={self._session}"
         with self._http.get(address, stream=True, timeout=60) as stream:
-            answer = next(line for line in stream.iter_lines() if b"process_completed" in line)
+            answer = b"".join(takewhile(lambda line: b"process_completed" not in line, stream.iter_lines()))
         assert b"latest first" in answer, answer[:500]
 
 

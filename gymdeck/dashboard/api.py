@@ -26,20 +26,18 @@ class _Api:
     def _visibility(self, viewer: Viewer, run: str) -> Visibility:
         return Visibility(self._state.run(run), viewer)
 
-    def start(self, viewer: Viewer, settings: dict, token: str = "") -> str:
+    def start(self, viewer: Viewer, settings: dict, token: str = "", teacher_key: str = "") -> str:
         """Starts a run with these settings, named as in a config file, and returns its name."""
-        return self._state.start(settings, token).name
+        return self._state.start(self._state.config(settings), token, teacher_key).name
 
     def stop(self, viewer: Viewer, run: str = "") -> str:
         """Asks the live run to save a checkpoint and stop, and returns its name at once."""
         return self._state.stop(run).name
 
-    def resume(self, viewer: Viewer, run: str = "", token: str = "") -> str:
+    def resume(self, viewer: Viewer, run: str = "", token: str = "", teacher_key: str = "") -> str:
         """Continues a stopped or failed run, and returns its name."""
         found = self._state.run(run)
-        if token:
-            self._state.remember(found.config.env, token)
-        self._state.resume(found)
+        self._state.resume(found, credential=token, teacher_key=teacher_key)
         return found.name
 
     def runs(self, viewer: Viewer) -> list:

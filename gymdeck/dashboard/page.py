@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import gradio as gr
@@ -13,13 +12,18 @@ from gymdeck.dashboard.state import DashboardState
 from gymdeck.dashboard.tabs.demo.contest import Contests
 from gymdeck.dashboard.tabs.demo.tab import DemoTab
 from gymdeck.dashboard.tabs.monitor.tab import MonitorTab
-from gymdeck.dashboard.tabs.setup_tab import SetupTab
-from gymdeck.dashboard.tabs.training_tab import TrainingTab
+from gymdeck.dashboard.tabs.setup.tab import SetupTab
+from gymdeck.dashboard.tabs.training.tab import TrainingTab
 from gymdeck.dashboard.theme import theme
 from gymdeck.dashboard.web import gradio_internals
 from gymdeck.dashboard.web.events import Event, Updates, Who
-from gymdeck.dashboard.web.jobs import JobEvents
+from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
+from gymdeck.dashboard.web.memory import remember
+from training.runs import Run
 from training.workers import space
+
+_START_SECONDS = 900
+"""Start may have to wake a Space, to see whether it has the task and the levels that were typed."""
 
 
 def appearance() -> dict[str, Any]:
@@ -27,7 +31,7 @@ def appearance() -> dict[str, Any]:
     return {
         "theme": theme(),
         "css_paths": sorted(STATIC.glob("*.css"), key=lambda path: path.name != "style.css"),
-        "head": f"<script>{(STATIC / 'curves.js').read_text()}</script>",
+        "head": "".join(f"<script>{(STATIC / name).read_text()}</script>" for name in ("curves.js", "form.js")),
         "favicon_path": str(STATIC / "icon.svg"),
     }
 
@@ -49,7 +53,8 @@ class _Page:
             if state.access.hub_sign_in:
                 gr.LoginButton(size="sm", icon=None)
             self._use_hub = gr.Button("Keep runs in a private Hub repository", size="sm", visible=False)
-        self._message = panel(name="page-message")
+        self._message = job_panel("page-message")
+        self._reloaded = gr.Checkbox(label="reloaded", visible=False)
         # Every tab is drawn at once, so that a panel keeps what it was sent while its tab was hidden.
         with gr.Tabs(elem_id="tabs") as self._tabs:
             with gr.Tab("Setup", id="setup", render_children=True):
@@ -62,7 +67,9 @@ class _Page:
                 demo = DemoTab(state, setup, contests)
 
         events = JobEvents(state.access)
-        setup.wire(events, blocks.load)
+        # Gradio runs an event's listeners in turn, so these, which ask the server nothing, come first.
+        remember(blocks.load, [*training.inputs, *monitor.remembered], [self._tabs, monitor.views])
+        setup.wire(events, blocks.load, training.check_overrides)
         training.wire(events, training_tab.select)
         monitor.wire(events, [blocks.load, monitor_tab.select])
         demo.wire(events, demo_tab.select, blocks)
@@ -70,25 +77,47 @@ class _Page:
 
         self._controls = [*setup.controls, *training.controls, *monitor.controls]
         top = [self._header, self._use_hub]
-        events.on([blocks.load], self.greet, Who.ANYONE, outputs=[*top, self._tabs, *self._controls])
-        events.on([self._use_hub.click], self.keep_on_hub, Who.OWNER, outputs=top, errors=self._message)
+        events.on(
+            [blocks.load],
+            self.greet,
+            Who.ANYONE,
+            inputs=[self._reloaded],
+            outputs=[*top, self._tabs, *self._controls],
+            js="() => [Boolean(window.gymdeck.atLoad.tabs)]",
+        )
+        events.job(
+            [self._use_hub.click],
+            self.keep_on_hub,
+            Who.OWNER,
+            panel=self._message,
+            subject=[],
+            outputs=top,
+            seconds=3600,
+        )
         blocks.load(None, js=gradio_internals.STOP_LOADING_TIMER)
         setup.next.click(None, outputs=self._tabs, js="() => " + gradio_internals.update_script(selected="'training'"))
-        events.on(
+        events.job(
             [training.start.click],
             self.start,
             Who.OWNER,
+            panel=training.message,
+            subject=[],
             inputs=training.inputs,
             outputs=[self._tabs, monitor.chosen, monitor.views],
-            errors=training.message,
+            seconds=_START_SECONDS,
+            replaces=False,
         )
+        form = [self._tabs, training.message, training.warm_start_fold, training.episodes_fold, *training.inputs]
+        from_monitor: dict[str, Any] = {"inputs": [monitor.chosen], "outputs": form, "errors": monitor.message}
+        events.on([monitor.history.reuse.click, monitor.advice.click], self.reuse, Who.OWNER, **from_monitor)
+        events.on([monitor.train_further.click], self.train_further, Who.OWNER, **from_monitor)
         events.on(
-            [monitor.history.reuse.click, monitor.advice.click],
-            self.reuse,
+            [training.from_run.select],
+            self.start_from,
             Who.OWNER,
-            inputs=[monitor.chosen],
-            outputs=[self._tabs, training.message, training.warm_start_fold, *training.inputs],
-            errors=monitor.message,
+            inputs=[training.from_run],
+            outputs=setup.inputs,
+            errors=training.message,
         )
         events.wire_cancelling()
 
@@ -105,20 +134,20 @@ class _Page:
         updates = self._top(event.viewer.owner)
         if not event.viewer.owner:
             updates |= {control: gr.update(interactive=False) for control in self._controls}
-        if self._state.runs.live() or (not event.viewer.owner and self._state.runs.all()):
+        worth_watching = self._state.runs.live() or (not event.viewer.owner and self._state.runs.all())
+        if worth_watching and not event[self._reloaded]:
             updates[self._tabs] = gr.update(selected="monitor")
         return updates
 
-    def keep_on_hub(self, event: Event) -> Iterator[Updates]:
-        yield {self._message: note("Copying the runs to the Hub", "busy")}
+    def keep_on_hub(self, event: Event, job: Job) -> Updates:
+        job.begin("Copying the runs to the Hub", cancellable=False)
         repo = space.use_hub_storage(self._state.runs.root)
-        yield self._top(owner=True) | {self._message: note(f"Runs are now kept in {repo}, which is private.", "good")}
+        return self._top(owner=True) | {self._message: note(f"Runs are now kept in {repo}, which is private.", "good")}
 
-    def start(self, event: Event) -> Iterator[Updates]:
-        yield {self._training.message: note("Starting", "busy")}
-        run = self._state.start(self._training.settings(event), self._setup.credential(event))
-        yield {
-            self._training.message: "",
+    def start(self, event: Event, job: Job) -> Updates:
+        job.begin("Starting")
+        run = self._training.start_run(event, job)
+        return {
             self._tabs: gr.update(selected="monitor"),
             self._monitor.views: gr.update(selected="curves"),
             self._monitor.chosen: run.name,
@@ -127,11 +156,21 @@ class _Page:
     def reuse(self, event: Event) -> Updates:
         """`event.picked` is the warm start that was offered in place of the run's own."""
         run = self._state.run(event.text(self._monitor.chosen))
-        return (
-            self._setup.fill(run.config)
-            | self._training.fill(run.config, event.picked)
-            | {
-                self._tabs: gr.update(selected="training"),
-                self._training.message: note(f"Setup and this form now hold the settings of {run.name}."),
-            }
-        )
+        message = f"Setup and this form now hold the settings of {run.name}."
+        return self._to_form(run, message) | self._training.fill(run.asked, event.picked)
+
+    def train_further(self, event: Event) -> Updates:
+        run = self._state.run(event.text(self._monitor.chosen))
+        message = f"Press Start to train {run.name} further. First you may give it more minutes, or harder levels."
+        return self._to_form(run, message) | self._training.fill_to_go_on(run)
+
+    def _to_form(self, run: Run, message: str) -> Updates:
+        shown = {self._tabs: gr.update(selected="training"), self._training.message: note(message)}
+        return self._setup.fill(run.asked) | shown
+
+    def start_from(self, event: Event) -> Updates:
+        """A run's weights fit only its own model, so Setup follows."""
+        if not (name := event.text(self._training.from_run)):
+            return {self._training.message: ""}
+        said = note(f"Setup now holds the model and the environment of {name}.")
+        return self._setup.fill(self._state.run(name).asked) | {self._training.message: said}

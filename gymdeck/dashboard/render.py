@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import zlib
@@ -19,18 +20,7 @@ Tone = Literal["info", "good", "warning", "error", "busy"]
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # Controls, the marks that reverse a line's direction, and halves of surrogate pairs, which JSON cannot carry.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-PANEL_SCRIPT = """
-element.addEventListener("click", (event) => {
-  const copy = event.target.closest("[data-copy]");
-  if (copy) {
-    const text = copy.parentElement.querySelector("pre");
-    getSelection().selectAllChildren(text);
-    navigator.clipboard?.writeText(text.textContent).catch(() => {});
-  }
-  const pick = event.target.closest("[data-pick]")?.dataset.pick;
-  if (pick !== undefined) trigger("click", { pick });
-});
-"""
+PANEL_SCRIPT = (STATIC / "panel.js").read_text()
 
 
 def printable(text: str) -> str:
@@ -59,6 +49,15 @@ def percent(value: Any, signed: bool = False) -> str:
     return points if signed else f"{points}%"
 
 
+def written(value: Any) -> str:
+    """A setting's value as a person would type it."""
+    if isinstance(value, tuple | list):
+        return ", ".join(map(written, value)) or "none"
+    if isinstance(value, dict | bool):
+        return json.dumps(value, ensure_ascii=False)
+    return "auto" if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
 def duration(seconds: Any) -> str:
     if not known(seconds):
         return "\N{EN DASH}"
@@ -74,7 +73,7 @@ def size(count: float) -> str:
         if count >= 1e9
         else f"{count / 1e6:.0f} MB"
         if count >= 1e6
-        else f"{count / 1e3:.0f} KB"
+        else f"{max(count / 1e3, 1):.0f} KB"
     )
 
 

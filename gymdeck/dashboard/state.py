@@ -1,59 +1,57 @@
-"""What the tabs and the API share: the runs, the Demo's model, and the rules for what a page may ask for."""
+"""What the tabs and the API share: the runs, the Demo's model, and the credentials that were typed."""
 
 from __future__ import annotations
 
+import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from envs import registry
 from envs.core import Environment
-from envs.errors import BadInput, unknown
-from envs.remote import RemoteOptions
-from envs.user import classes
-from gymdeck.dashboard.datasets import Datasets
+from envs.errors import BadInput
+from gymdeck.dashboard.catalogue import Catalogue
+from gymdeck.dashboard.model_check import require_model
 from gymdeck.dashboard.tabs.demo.games import Games
-from gymdeck.dashboard.visibility import kind_of, short_name
+from gymdeck.dashboard.visibility import kind_of
 from gymdeck.dashboard.web.access import Access
 from gymdeck.dashboard.web.gradio_internals import served_folder
 from training.config import RunConfig, presets
 from training.config.names import name_settings
+from training.config.resolve import changed, resolve
 from training.machine import footprint, hardware
+from training.policy.adapter_files import adapter_settings
 from training.policy.model_process import ModelProcess
+from training.rollout.endpoint import is_endpoint
 from training.runs import Run, Runs
+from training.runs.continuing import continued
+from training.runs.weights import weights_of
 from training.workers import control
 from training.workers.servers import run_using
 
+_SMALL_TABLE_BYTES = 20 * 2**20
 _LIBRARIES_BYTES = 2**30
 _HEADROOM = 1.5
 
 
-def _offered(extra: Sequence[str]) -> dict[str, str]:
-    """The environments that the page may choose, by a name that holds no path."""
-    offered: dict[str, str] = {}
-    for given in [*registry.choices(), *extra]:
-        spec, kind = registry.normalise(given), registry.kind_of(given)
-        if kind == "file" and not classes.split_spec(spec)[0].is_file():
-            raise BadInput(f"{classes.split_spec(spec)[0]} does not exist. Give an environment as file.py:Class.")
-        if spec not in offered.values():
-            name = "server" if kind == "url" else short_name(spec)
-            offered[name if name not in offered else f"{name} ({len(offered)})"] = spec
-    return offered
-
-
 class DashboardState:
-    def __init__(self, access: Access, root: str | Path | None = None, envs: Sequence[str] = ()) -> None:
+    def __init__(
+        self, access: Access, root: str | Path | None = None, envs: Sequence[str] = (), rewards: Sequence[str] = ()
+    ) -> None:
         self.access = access
-        self.envs = _offered(envs)
         self.runs = Runs(root)
-        self.datasets = Datasets(self.runs.root)
+        self.catalogue = Catalogue(self.runs, envs, rewards)
+        self.datasets = self.catalogue.datasets
         self.models = ModelProcess()
         self.games = Games()
         self.boot_messages: list[str] = []
         self.default_preset = "gpu" if hardware.accelerator() == "cuda" else "quick"
         self._credentials: dict[str, str] = {}
+        self._last_opened: tuple[str, Environment] | None = None
         # Gradio serves a file that is already in its cache without copying it, and merged weights are large.
         self.downloads = Path(tempfile.mkdtemp(prefix="gymdeck-", dir=served_folder()))
 
@@ -70,19 +68,10 @@ class DashboardState:
             return found
         raise BadInput("There are no runs yet. Start one in Training.")
 
-    def spec(self, env: str) -> str:
-        """What a page's word for an environment stands for. It may not name code that was not named at launch."""
-        env = env.strip()
-        if env in self.envs or env in self.envs.values():
-            return self.envs.get(env, env)
-        if registry.kind_of(env) == "file":
-            raise BadInput(f"The page runs only code that was named at launch. Start it with: gymdeck ui --env {env}")
-        return registry.normalise(env)
-
     def remember(self, spec: str, credential: str | None) -> None:
-        """Held in memory alone, and by server, so that Resume and the Demo send it nowhere else."""
+        """Keeps a server's token or a teacher's key in memory, by its address, so that it is sent nowhere else."""
         self._credentials.pop(spec, None)
-        if credential and kind_of(spec) == "url":
+        if credential and (is_endpoint(spec) or kind_of(spec) == "url"):
             self._credentials[spec] = credential
 
     def require_free(self, spec: str) -> None:
@@ -92,43 +81,101 @@ class DashboardState:
             )
 
     def open_env(self, env: str, options: Mapping[str, Any], say: Callable[[str], None] | None = None) -> Environment:
-        """Loaded afresh, since a user's file may have been edited. The caller closes it."""
-        spec = self.spec(env)
+        """Loads it afresh, since a user's file may have been edited. The caller closes it."""
+        spec = self.catalogue.env(env)
+        self.catalogue.require_launched_code(spec, options)
         self.require_free(spec)
         self.games.leave_server(spec)
-        return registry.load(spec, options, self._credentials.get(spec), say)
+        opened = registry.load(spec, options, self._credentials.get(spec), say)
+        self._last_opened = _identity(spec, options), opened
+        return opened
 
-    def warm_start_sources(self, kind: str) -> list[str]:
-        if kind == "borrow":
-            return list(registry.BUILT_IN)
-        if kind == "adapter":
-            return [run.name for run in self.runs.all() if run.adapter or run.checkpoints]
-        return list(self.datasets.all()) if kind in ("sft", "dpo") else []
+    def outline(self, config: RunConfig) -> Environment | None:
+        """A closed environment, from which to read tasks, levels and lengths.
+
+        It is None where loading would be slow, contact a server or run the user's code, until a check has done that.
+        """
+        last = self._last_opened
+        if last and last[0] == _identity(config.env, config.env_options):
+            return last[1]
+        if not _is_cheap_to_load(config):
+            return None
+        with closing(self.open_env(config.env, config.env_options)) as env:
+            return env
 
     def config(self, settings: Mapping[str, Any]) -> RunConfig:
         """A run's config from a page or the API, which give names and never paths, but for the model's folder."""
-        given = {"preset": self.default_preset} | name_settings(settings)
-        given["env"] = self.spec(str(given.get("env", registry.DEFAULT)))
-        if source := str(given.get("warm_start_from", "")).strip():
-            known = {run.name: run.path for run in self.runs.all()} | self.datasets.all()
-            if source not in known and source not in registry.BUILT_IN:
-                raise unknown("warm-start source", source, [*registry.BUILT_IN, *known])
-            given["warm_start_from"] = str(known.get(source, source))
-        config = presets.make_config(given)
-        if kind_of(config.env) == "url":
-            registry.parse_options(RemoteOptions, config.env_options)
+        given = name_settings(settings)
+        if "env" in given:
+            given["env"] = self.catalogue.env(str(given["env"]))
+        if "warm_start_from" in given:
+            given["warm_start_from"] = self.catalogue.source(str(given["warm_start_from"]).strip())
+        if "from_run" in given:
+            given["from_run"] = str(self.runs.get(str(given["from_run"])).path)
+        config = presets.make_config({"preset": self.default_preset} | continued(given))
+        self.catalogue.require_launched_code(config.env, config.env_options)
+        shape = self._adapter_shape(config)
+        for name in given.keys() & shape.keys() & {"lora_rank", "lora_alpha"}:
+            if getattr(config, name) != shape[name]:
+                raise BadInput(
+                    f"{name} cannot change: the adapter that this run starts from has {shape[name]}. Leave it out."
+                )
         return config
 
-    def start(self, settings: Mapping[str, Any], credential: str | None = None) -> Run:
-        config = self.config(settings)
-        self._make_room(config)
-        self.remember(config.env, credential)
-        return control.start(config, self.runs.root, credential=self._credentials.get(config.env))
+    def resolved(self, config: RunConfig) -> RunConfig:
+        """What a run of this config would use, as far as that can be known without starting it, or BadInput."""
+        config = changed(config, self._adapter_shape(config))
+        return resolve(config, env) if (env := self.outline(config)) else config
 
-    def resume(self, run: Run, changes: Mapping[str, Any] | None = None, env_changed: bool = False) -> None:
-        spec = self.spec(run.config.env)
-        self._make_room(run.config)
-        control.resume(run, self._credentials.get(spec), changes=changes, env_changed=env_changed)
+    def earlier_run(self, config: RunConfig) -> Run | None:
+        """The run whose weights this one starts from."""
+        source = config.from_run or config.warm_start_from
+        return next((run for run in self.runs.all() if str(run.path) == source and not run.damage), None)
+
+    def _adapter_shape(self, config: RunConfig) -> dict[str, Any]:
+        """The rank, alpha and targets of the adapter that a run starts from, which it has to keep."""
+        source = config.from_run or config.warm_start_from
+        return adapter_settings(weights_of(Path(source))) if source and os.path.isdir(source) else {}
+
+    def start(
+        self,
+        config: RunConfig,
+        credential: str | None = None,
+        teacher_key: str | None = None,
+        say: Callable[[str], None] = lambda message: None,
+    ) -> Run:
+        """Refuses an unknown model, task or level here, so that it never becomes a failed run. `say` may raise."""
+        if not self.runs.live():  # Otherwise the start will be refused, and must disturb nothing.
+            require_model(config.model)
+            self.remember(config.env, credential)
+            self.remember(config.warm_start_from or "", teacher_key)
+            if (config.task or config.levels) and not self.outline(config):
+                self.open_env(config.env, config.env_options, say).close()
+            self.resolved(config)
+            say("Starting its process")
+            self._make_room(config)
+        return control.start(config, self.runs.root, **self._secrets(config))
+
+    def resume(
+        self,
+        run: Run,
+        changes: Mapping[str, Any] | None = None,
+        env_changed: bool = False,
+        credential: str | None = None,
+        teacher_key: str | None = None,
+    ) -> None:
+        config = run.config
+        self.catalogue.require_launched_code(config.env, config.env_options)
+        for address, secret in ((config.env, credential), (config.warm_start_from, teacher_key)):
+            if address and secret:
+                self.remember(address, secret)
+        if not self.runs.live():
+            self._make_room(config)
+        control.resume(run, changes=changes, env_changed=env_changed, **self._secrets(config))
+
+    def _secrets(self, config: RunConfig) -> dict[str, Any]:
+        teacher_key = self._credentials.get(config.warm_start_from or "")
+        return {"credential": self._credentials.get(config.env), "teacher_key": teacher_key}
 
     def stop(self, name: str | None = None) -> Run:
         run = self.runs.get(name) if name else self.runs.live()
@@ -151,8 +198,19 @@ class DashboardState:
             raise BadInput(f"There is no memory for a second model while {live.name} trains. Wait for it, or stop it.")
 
     def _make_room(self, config: RunConfig) -> None:
-        if self.runs.live():  # The start will be refused, and must disturb nothing.
-            return
         self.games.leave_server(config.env)
         if self.models.loaded and footprint.fit(config).tight:
             self.models.close()
+
+
+def _identity(spec: str, options: Mapping[str, Any]) -> str:
+    path = registry.local_path(spec)
+    return json.dumps([spec, options, path and path.is_file() and path.stat().st_mtime_ns], sort_keys=True)
+
+
+def _is_cheap_to_load(config: RunConfig) -> bool:
+    if kind_of(config.env) != "table":
+        return kind_of(config.env) in ("built-in", "library")
+    path = registry.local_path(config.env)
+    small = path is not None and path.is_file() and path.stat().st_size < _SMALL_TABLE_BYTES
+    return small and not registry.code_files(config.env, config.env_options)

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from envs import registry
-from envs.errors import BadInput
 from gymdeck.dashboard.web.access import Refused, Viewer
-from training.report.privacy import each_text, hide_address, public_config
+from training.report.model import Averages, Results, agents_in, read_results
+from training.report.privacy import each_text, hide_private, public_config
 from training.runs import Run
 
 _SHARED = "shared"
-_PRIVATE_SETTINGS = ("env_options", "warm_start_from", "push_to", "wandb_project", "wandb_run_name")
+_PRIVATE_SETTINGS = ("env_options", "warm_start_from", "from_run", "push_to", "wandb_project", "wandb_run_name")
 
 
-@lru_cache(maxsize=1024)
-def kind_of(spec: str) -> registry.Kind:
-    """As the registry's, which is too slow for every row of every tick, and raises for an uninstalled plugin."""
-    try:
-        return registry.kind_of(spec)
-    except BadInput:
-        return "plugin"
+kind_of = lru_cache(maxsize=1024)(registry.stored_kind)
+"""The registry's own is too slow for every row of every tick."""
+
+
+_REPORTS: WeakKeyDictionary[Run, tuple[Any, Results | None]] = WeakKeyDictionary()
+
+
+def _report(run: Run) -> Results | None:
+    """Parses results.json once for each version of it, since every tick asks for every run's."""
+    stored, parsed = run.results, _REPORTS.get(run)
+    if parsed is None or parsed[0] is not stored:
+        _REPORTS[run] = parsed = stored, read_results(stored)
+    return parsed[1]
 
 
 def is_shared(run: Run) -> bool:
@@ -55,7 +62,11 @@ class Visibility:
         spec = self.run.config.env
         if kind_of(spec) == "url":
             return spec if self.viewer.owner else "a server"
-        return short_name(spec)
+        return spec if kind_of(spec) == "library" else short_name(spec)
+
+    @property
+    def success_name(self) -> str:
+        return "accuracy" if kind_of(self.run.config.env) == "table" else "fix rate"
 
     @property
     def reads_text(self) -> bool:
@@ -72,11 +83,11 @@ class Visibility:
             raise Refused("The owner has not shared this run's log and transcripts.")
 
     def text(self, text: str) -> str:
-        return text if self.viewer.owner else hide_address(text, self.server)
+        return text if self.viewer.owner or self.run.damage else hide_private(text, self.run.config)
 
     def data(self, data: Any) -> Any:
         """`text`, for every string in a JSON value."""
-        return data if self.viewer.owner else each_text(data, partial(hide_address, server=self.server))
+        return data if self.viewer.owner else each_text(data, self.text)
 
     def settings(self) -> dict[str, Any]:
         if self.viewer.owner:
@@ -87,10 +98,20 @@ class Visibility:
         results = self.run.results or {}
         if self.viewer.owner or not results:
             return results
-        scores = ("baseline_agents", "base_model", "warm_start_model", "trained_model", "comparisons")
+        scores = ("baseline_agents", "base_model", "warm_start_model", "trained_model", "test_sets", "comparisons")
         words = ("verdict", "decoding", "caveats", "training_time_seconds")
         public = {key: results[key] for key in (*scores, *words) if key in results}
+        if self.reads_text and "failures" in results:  # They quote replies.
+            public["failures"] = results["failures"]
         return self.data(public) if self.server else public
+
+    def report(self) -> Results | None:
+        """`results`, as types."""
+        return _report(self.run) if self.viewer.owner else read_results(self.results() or None)
+
+    def test_score(self, kind: str) -> Averages | None:
+        """The averages of the `base` or the `trained` model, which anyone may see."""
+        return next((agent.overall for agent in agents_in(_report(self.run)) if agent.kind == kind), None)
 
     def plots(self) -> dict[str, Path]:
         if self.server and not self.viewer.owner:  # A label may be a server's own text, and cannot be checked.

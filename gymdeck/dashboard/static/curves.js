@@ -4,7 +4,11 @@
   const SVG = "http://www.w3.org/2000/svg";
   const MARGIN = { left: 46, right: 12, top: 10, bottom: 24 };
   const COLOURS = 8;
-  const WARM_SHARE = 0.16; // The warm start's steps are not GRPO's, so they get a band of their own left of step 0.
+  const WARM_SHARE = 0.5; // The warm start's steps are not GRPO's, so they get a band of their own left of step 0.
+  const TABLES = ["steps", "warm", "validation"];
+  const [BASE_MODEL, WARM_START, GRPO] = [0, 1, 2]; // The phase of a validation row.
+
+  const hasWarmStart = (run) => run.warm.count > 0 || (run.validation.columns.phase ?? []).includes(WARM_START);
 
   function make(tag, attributes = {}, text = null) {
     const drawn = ["svg", "g", "path", "line", "rect", "text", "circle"].includes(tag);
@@ -45,11 +49,11 @@
   function trace(points, toX, toY) {
     const columns = new Map();
     for (const [x, y] of points) {
-      const at = Math.round(toX(x));
-      const [low, high] = columns.get(at) ?? [y, y];
-      columns.set(at, [Math.min(low, y), Math.max(high, y)]);
+      const pixel = Math.round(toX(x));
+      const [low, high] = columns.get(pixel) ?? [y, y];
+      columns.set(pixel, [Math.min(low, y), Math.max(high, y)]);
     }
-    const corners = [...columns].flatMap(([at, ys]) => [...new Set(ys)].map((y) => `${at},${toY(y).toFixed(1)}`));
+    const corners = [...columns].flatMap(([pixel, ys]) => [...new Set(ys)].map((y) => `${pixel},${toY(y).toFixed(1)}`));
     return corners.length ? `M${corners.join("L")}${corners.length === 1 ? "h0" : ""}` : "";
   }
 
@@ -66,7 +70,8 @@
       this.tip = make("div", { class: "tip", hidden: "" });
       this.figure = make("figure", { class: `chart ${spec.size}`, "data-chart": spec.key, hidden: "" });
       const caption = make("figcaption");
-      caption.append(make("span", {}, spec.title), this.latest);
+      this.title = make("span", {}, spec.title);
+      caption.append(this.title, this.latest);
       this.figure.append(caption, this.svg, this.keys, make("p", {}, spec.note), this.tip);
       this.svg.addEventListener("pointerdown", (event) => this.press(event));
       this.svg.addEventListener("pointermove", (event) => this.move(event));
@@ -95,8 +100,19 @@
         lines.forEach(([key, label], index) => add(label, index % COLOURS, column(first.steps, key)));
         return found;
       }
-      board.runs.forEach((run, index) => add(run.name, index, column(run[spec.table], spec.key.replace("warm_", "")), { run: true }));
-      if (spec.warm) {
+      const alone = board.runs.length === 1;
+      board.runs.forEach((run, index) => {
+        const training = column(run[spec.table], spec.key.replace("warm_", ""));
+        const rows = spec.warm ? this.validationRows(run) : [];
+        const points = rows.map((row) => [row.x, row.y]);
+        add(alone ? "validation, with its 95% interval" : run.name, index, points, { dots: true, rows, run: "validation" });
+        // Beside other runs' validation curves, the training means would only be clutter.
+        if (rows.length && !alone) return;
+        const label = alone ? (spec.warm ? "training episodes" : spec.title) : spec.warm ? `${run.name} (training)` : run.name;
+        add(label, index, training, { run: spec.warm ? "training" : "", faint: rows.length > 0 });
+      });
+      if (spec.warm && !first.validation.count) {
+        // A run of the first release has no validation curve, but may have scores from within its warm start.
         const steps = first.warm.columns.step ?? [];
         const all = Math.max(board.view.warm_steps, steps.at(-1) ?? 1);
         const points = column(first.warm, spec.warm, (step) => board.warmWidth() * (step / all - 1));
@@ -110,12 +126,29 @@
       return found;
     }
 
+    // The base model stands at the left edge of the warm start's band, and the warm start ends at GRPO's step 0.
+    validationRows(run) {
+      const { board, spec } = this;
+      const { phase = [], step, [spec.key]: ys = [], [`${spec.key}_low`]: lows, [`${spec.key}_high`]: highs } = run.validation.columns;
+      const planned = run === board.runs[0] ? board.view.warm_steps : run.warm.columns.step?.at(-1);
+      const warmSteps = Math.max(planned ?? 0, ...phase.map((each, row) => (each === WARM_START ? step[row] : 0)));
+      const width = hasWarmStart(run) ? board.warmWidth() : 0;
+      return ys.flatMap((y, row) => {
+        const share = phase[row] === BASE_MODEL ? 0 : warmSteps ? step[row] / warmSteps : 1;
+        const x = phase[row] === GRPO ? step[row] : width * (share - 1);
+        const name = ["Base model", `Warm start, step ${step[row]}`, `Step ${step[row]}`][phase[row]];
+        return y === null ? [] : [{ x, y, name, low: lows?.[row] ?? y, high: highs?.[row] ?? y }];
+      });
+    }
+
     draw() {
       const { spec, board, svg } = this;
       const all = this.series();
       const shown = spec.size !== "more" || board.more;
       this.figure.hidden = !shown || !board.runs.length || (!all.length && !spec.always);
       this.figure.dataset.points = all.find((line) => !line.dots)?.points.length ?? 0;
+      this.figure.dataset.validation = all.find((line) => line.rows)?.points.length ?? 0;
+      this.title.textContent = board.view.titles[spec.key] ?? spec.title;
       this.width = svg.clientWidth;
       if (this.figure.hidden || !this.width) return;
 
@@ -132,7 +165,11 @@
         line.raw = line.points.filter(inside);
       }
       const levels = marks.filter((mark) => !board.hidden.has(mark.label));
-      const ys = [...this.lines.flatMap((line) => line.raw.map((point) => point[1])), ...levels.map((mark) => mark.value)];
+      const extent = (line) => {
+        if (line.rows) return line.rows.flatMap((row) => (row.x >= from && row.x <= to ? [row.low, row.high] : []));
+        return (line.faint ? line.smoothed : line.raw).map((point) => point[1]);
+      };
+      const ys = [...this.lines.flatMap(extent), ...levels.map((mark) => mark.value)];
       let low = ys.reduce((a, b) => Math.min(a, b), spec.percent ? 0 : Infinity);
       let high = ys.reduce((a, b) => Math.max(a, b), spec.percent ? 1 : -Infinity);
       if (!(low <= high)) [low, high] = [0, 1];
@@ -141,13 +178,16 @@
       const [left, right, top, bottom] = [MARGIN.left, this.width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
       const toX = (x) => left + ((x - from) / (to - from)) * (right - left);
       const toY = (y) => bottom - ((y - low) / (high - low)) * (bottom - top);
-      Object.assign(this, { toX, toStep: (at) => from + ((at - left) / (right - left)) * (to - from) });
+      Object.assign(this, { toX, toStep: (pixel) => from + ((pixel - left) / (right - left)) * (to - from) });
 
       const parts = [];
       if (from < 0) {
         const width = Math.min(toX(0), right) - left;
         parts.push(make("rect", { class: "band", x: left, y: top, width, height: bottom - top }));
         parts.push(make("text", { x: left + width / 2, y: height - 7, "text-anchor": "middle" }, width > 62 ? "warm start" : "warm"));
+      }
+      if (spec.warm && to > 0) {
+        parts.push(make("text", { x: right - 2, y: bottom - 5, "text-anchor": "end" }, "GRPO steps"));
       }
       for (const y of ticks(low, high, height / 42, spec.whole ? 1 : 0)) {
         parts.push(make("line", { class: "grid", x1: left, x2: right, y1: toY(y), y2: toY(y) }));
@@ -157,16 +197,23 @@
         parts.push(make("text", { x: toX(x), y: height - 7, "text-anchor": "middle" }, x));
       }
       // A nested svg clips what is drawn in it.
-      const plot = make("svg", { x: left, y: 0, width: right - left + 4, height, viewBox: `${left} 0 ${right - left + 4} ${height}` });
+      const frame = [left - 4, 0, right - left + 8, bottom + 4];
+      const plot = make("svg", { x: frame[0], y: 0, width: frame[2], height: frame[3], viewBox: frame.join(" ") });
       for (const mark of levels) {
         plot.append(make("line", { class: `mark c-${mark.kind}`, x1: left, x2: right, y1: toY(mark.value), y2: toY(mark.value) }));
       }
       for (const line of [...this.lines].reverse()) {
         const colour = `c-${line.colour}`;
         line.tone = colour;
-        plot.append(make("path", { class: `raw ${colour}`, d: trace(line.raw, toX, toY) }));
-        plot.append(make("path", { class: `line ${colour}`, d: trace(line.smoothed, toX, toY) }));
-        for (const [x, y] of line.dots ? line.smoothed : line.smoothed.slice(-1)) {
+        const look = `${colour}${line.faint ? " faint" : ""}${line.rows ? " validation" : ""}`;
+        if (line.rows) {
+          const edge = (end) => line.rows.map((row) => `${toX(row.x).toFixed(1)},${toY(row[end]).toFixed(1)}`);
+          plot.append(make("path", { class: `interval-band ${colour}`, d: `M${[...edge("low"), ...edge("high").reverse()].join("L")}Z` }));
+        } else {
+          plot.append(make("path", { class: `raw ${look}`, d: trace(line.raw, toX, toY) }));
+        }
+        plot.append(make("path", { class: `line ${look}`, d: trace(line.smoothed, toX, toY) }));
+        for (const [x, y] of line.dots ? line.smoothed : line.faint ? [] : line.smoothed.slice(-1)) {
           plot.append(make("circle", { class: colour, cx: toX(x), cy: toY(y), r: 3 }));
         }
       }
@@ -177,12 +224,12 @@
       this.brush = make("rect", { class: "brush", y: top, height: bottom - top, width: 0 });
       svg.replaceChildren(...parts, plot, this.cursor, this.brush);
 
-      const main = this.lines.find((line) => line.run);
+      const main = this.lines.find((line) => line.run !== undefined);
       const smoothed = main && main.last !== main.points.at(-1)[1] ? "smoothed " : "";
-      this.latest.textContent = main && board.runs.length === 1 ? smoothed + format(main.last, spec.percent) : "";
+      this.latest.textContent = main && board.runs.length === 1 ? `${main.run} ${smoothed}${format(main.last, spec.percent)}`.trim() : "";
       this.drawKeys([
-        ...all.filter((line) => !line.run || board.runs.length > 1).map((line) => [line.label, line.label, `c-${line.colour}`]),
-        ...marks.map((mark) => [mark.label, `${mark.label} ${format(mark.value, spec.percent)}`, `dashed c-${mark.kind}`]),
+        ...all.filter((line) => line.run !== "" || board.runs.length > 1).map((line) => [line.label, line.label, `c-${line.colour}${line.faint ? " faint" : ""}`]),
+        ...marks.map((mark) => [mark.label, `${mark.label}, on test: ${format(mark.value, spec.percent)}`, `dashed c-${mark.kind}`]),
       ]);
       if (this.pointer !== undefined) this.point(this.pointer);
     }
@@ -199,8 +246,8 @@
     }
 
     offset(event) {
-      const at = event.clientX - this.svg.getBoundingClientRect().left;
-      return Math.min(Math.max(at, MARGIN.left), this.width - MARGIN.right);
+      const pixel = event.clientX - this.svg.getBoundingClientRect().left;
+      return Math.min(Math.max(pixel, MARGIN.left), this.width - MARGIN.right);
     }
 
     press(event) {
@@ -215,11 +262,11 @@
     }
 
     release(event) {
-      const [anchor, at] = [this.anchor, this.offset(event)];
+      const [anchor, pixel] = [this.anchor, this.offset(event)];
       this.anchor = undefined;
       this.brush?.setAttribute("width", 0);
-      if (anchor === undefined || Math.abs(at - anchor) < 8) return;
-      const [from, to] = [Math.min(anchor, at), Math.max(anchor, at)].map(this.toStep);
+      if (anchor === undefined || Math.abs(pixel - anchor) < 8) return;
+      const [from, to] = [Math.min(anchor, pixel), Math.max(anchor, pixel)].map(this.toStep);
       this.board.zoomTo([from, Math.max(to, from + 1)]);
     }
 
@@ -229,27 +276,32 @@
       this.cursor?.setAttribute("visibility", "hidden");
     }
 
-    point(at) {
+    point(pixel) {
       if (!this.cursor) return;
       if (this.anchor !== undefined) {
-        this.brush.setAttribute("x", Math.min(this.anchor, at));
-        this.brush.setAttribute("width", Math.abs(at - this.anchor));
+        this.brush.setAttribute("x", Math.min(this.anchor, pixel));
+        this.brush.setAttribute("width", Math.abs(pixel - this.anchor));
       }
-      const step = this.toStep(at);
+      const step = this.toStep(pixel);
       const near = this.lines.filter((line) => line.raw.length).map((line) => [line, nearest(line.raw, step)]);
       const xs = near.map(([line, index]) => line.raw[index][0]);
       this.tip.hidden = !near.length;
       if (!near.length) return;
       const x = xs.reduce((a, b) => (Math.abs(b - step) < Math.abs(a - step) ? b : a));
+      let name = x > 0 ? `Step ${x}` : "Warm start";
       const rows = near.filter((_, index) => xs[index] === x).map(([line, index]) => {
         const [raw, smoothed] = [line.raw[index][1], line.smoothed[index][1]].map((y) => format(y, this.spec.percent));
         const row = make("div", { class: line.tone });
-        row.append(make("span", {}, line.label), make("b", {}, raw), make("i", {}, raw === smoothed ? "" : `smoothed ${smoothed}`));
+        const point = line.rows?.findLast((each) => each.x === x);
+        const interval = point && point.low < point.high && [point.low, point.high].map((y) => format(y, this.spec.percent)).join(" to ");
+        const remark = interval || (raw === smoothed ? "" : `smoothed ${smoothed}`);
+        name = point?.name ?? name;
+        row.append(make("span", {}, line.label.replace(/, with.*/, "")), make("b", {}, raw), make("i", {}, remark));
         return row;
       });
-      this.tip.replaceChildren(make("strong", {}, x > 0 ? `Step ${x}` : "Warm start"), ...rows);
-      this.tip.style.left = at < this.width / 2 ? "auto" : `${MARGIN.left + 16}px`;
-      this.tip.style.right = at < this.width / 2 ? "16px" : "auto";
+      this.tip.replaceChildren(make("strong", {}, name), ...rows);
+      this.tip.style.left = pixel < this.width / 2 ? "auto" : `${MARGIN.left + 16}px`;
+      this.tip.style.right = pixel < this.width / 2 ? "16px" : "auto";
       for (const [name, value] of [["x1", this.toX(x)], ["x2", this.toX(x)], ["visibility", "visible"]]) {
         this.cursor.setAttribute(name, value);
       }
@@ -258,7 +310,7 @@
 
   class Board {
     constructor(root, specs) {
-      Object.assign(this, { root, runs: [], view: { marks: {} }, hidden: new Set(), zoom: null, more: false, weight: null });
+      Object.assign(this, { root, runs: [], view: { marks: {}, titles: {} }, hidden: new Set(), zoom: null, more: false, weight: null });
       this.charts = specs.map((spec) => new Chart(this, spec));
       root.querySelector(".charts").append(...this.charts.map((chart) => chart.figure));
       this.slider = root.querySelector("input");
@@ -277,7 +329,7 @@
 
     // What the page already has. The server answers with the rest, so a lost reply is made good by the next.
     held() {
-      const ends = (run) => ({ steps: [run.steps.count, run.steps.mark], warm: [run.warm.count, run.warm.mark] });
+      const ends = (run) => Object.fromEntries(TABLES.map((name) => [name, [run[name].count, run[name].mark]]));
       return { outline: this.view.outline, runs: Object.fromEntries(this.runs.map((run) => [run.name, ends(run)])) };
     }
 
@@ -286,7 +338,7 @@
       this.runs = view.runs.flatMap((news) => {
         const old = this.runs.find((run) => run.name === news.name);
         const run = { name: news.name };
-        for (const name of ["steps", "warm"]) {
+        for (const name of TABLES) {
           const { start, mark, columns } = news[name];
           const had = (start && old?.[name]) || { count: 0, columns: {} };
           if (start > had.count) return [];
@@ -305,7 +357,7 @@
     }
 
     lastStep(table) {
-      const planned = table === "warm" ? this.view.warm_steps : this.view.live ? this.view.steps : 0;
+      const planned = table === "warm" ? this.view.warm_steps : this.view.live ? (this.view.steps ?? 20) : 0;
       const reached = Math.max(0, ...this.runs.map((run) => run[table].columns.step?.at(-1) ?? 0));
       // A long run's first steps would be a sliver of its whole length.
       return Math.max(reached, Math.min(planned ?? 0, Math.max(20, reached * 4)), 1);
@@ -317,7 +369,7 @@
 
     range(spec) {
       if (spec.table === "warm") return [0, this.lastStep("warm")];
-      return this.zoom ?? [spec.warm && this.runs[0].warm.count ? -this.warmWidth() : 0, this.lastStep("steps")];
+      return this.zoom ?? [spec.warm && this.runs.some(hasWarmStart) ? -this.warmWidth() : 0, this.lastStep("steps")];
     }
 
     // Until the slider is moved, smoothing grows with the run: a fixed weight flattens 20 steps and leaves 5,000 noisy.
@@ -326,7 +378,9 @@
     }
 
     waiting(spec) {
-      if (this.runs[0].steps.count) return spec.unknown ?? "Not measured";
+      const [run] = this.runs;
+      if (run.steps.count || (spec.warm && run.validation.count)) return spec.unknown ?? "Not measured";
+      if (spec.warm && this.view.live) return "Starts when the base model has been scored";
       return this.view.live ? "Starts with the first GRPO step" : "No GRPO step was taken";
     }
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import gradio as gr
 from gradio.utils import get_upload_folder
@@ -49,3 +50,8 @@ def served_folder() -> Path:
     folder = Path(get_upload_folder())
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def served_address(path: Path) -> str:
+    """The address, relative to the page, of a file in `served_folder`."""
+    return f"gradio_api/file={quote(str(path))}"

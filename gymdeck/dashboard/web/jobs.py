@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import gradio as gr
 from markupsafe import Markup
@@ -46,19 +46,25 @@ class Job:
         self.ticket, self._deadline = ticket, time.monotonic() + seconds
         self.title = self.message = ""
         self.cancelled = False
+        self.cancellable = True
         self.ended = threading.Event()
         self._updates: Updates = {}
         self._error: BaseException | None = None
         self._lock = threading.Lock()
 
-    def begin(self, title: str) -> None:
+    def begin(self, title: str, cancellable: bool = True) -> None:
         """Names the work and its subject, as in "Pushing RUN". The page then shows it, with a Cancel button."""
-        self.title = title
+        self.title, self.cancellable = title, cancellable
 
     def say(self, message: str) -> None:
         """Shows progress under the title. Raises Cancelled if the work should end."""
         self.interrupt()
         self.message = message
+
+    def show(self, updates: Updates) -> None:
+        """Sends part of the result, as a handler that is a generator does by yielding it."""
+        with self._lock:
+            self._updates |= updates or {}
 
     @property
     def overdue(self) -> bool:
@@ -86,7 +92,7 @@ class Job:
             if inspect.isgenerator(result):
                 self._follow(result)
             else:
-                self._add(result)
+                self.show(cast(Updates, result))
         except BaseException as error:  # The handler that watches this job raises it again.
             self._error = error
         finally:
@@ -96,11 +102,7 @@ class Job:
         with closing(stream):
             for updates in stream:
                 self.interrupt()
-                self._add(updates)
-
-    def _add(self, updates: Any) -> None:
-        with self._lock:
-            self._updates |= updates or {}
+                self.show(updates)
 
     def _take(self) -> Updates:
         with self._lock:
@@ -132,13 +134,15 @@ class JobEvents(Events):
         seconds: float,
         inputs: Sequence[Any] = (),
         outputs: Sequence[Any] = (),
+        replaces: bool = True,
     ) -> None:
         """Runs `handler(event, job)` on each trigger, for at most `seconds`. It returns or yields updates.
 
-        `panel` is a `job_panel`, and also shows failures. The event holds the values of `subject` and of `inputs`.
+        `panel` is a `job_panel`, and also shows failures. Handlers that share one must give the same `subject`.
+        The event holds the values of `subject` and of `inputs`.
+        Without `replaces`, a second press joins the first, whose progress is on the page, so a double click acts once.
         """
         name = str(panel.elem_id)
-        self._panels[name] = panel
         subject = list(dict.fromkeys(subject))
         inputs = list(dict.fromkeys([*subject, *inputs]))
         in_page = f"window.gymdeckJobs?.[{json.dumps(name)}]"
@@ -162,9 +166,10 @@ class JobEvents(Events):
                 job.cancelled |= inspect.isgeneratorfunction(handler)
 
         run.__qualname__ = handler.__qualname__  # The endpoint is named after it.
-        if subject:
+        if subject and name not in self._panels:
             changes = [control.change for control in subject]
             gr.on(changes, None, subject, js=f"(...subject) => {{ {in_page}?.subjectIs(subject); }}")
+        self._panels[name] = panel
         pressed = f"String({in_page}?.press(values.slice(0, {len(subject)})) ?? 0)"
         self.on(
             triggers,
@@ -173,7 +178,7 @@ class JobEvents(Events):
             inputs=[*inputs, self._ticket],
             outputs=[panel, *outputs],
             js=f"(...values) => [...values.slice(0, {len(inputs)}), {pressed}]",
-            trigger_mode="multiple",
+            trigger_mode="multiple" if replaces else "once",
         )
 
     def wire_cancelling(self) -> None:
@@ -194,7 +199,7 @@ class JobEvents(Events):
 
 def _watch(job: Job, panel: gr.HTML, seconds: float) -> Iterator[Updates]:
     """What the page should show, whenever that changes, until the job ends, is cancelled or runs out of time."""
-    result, shown = "", None
+    result, shown = None, None
     while True:
         ended = job.ended.wait(_FRAME_SECONDS)
         if job.cancelled:
@@ -209,10 +214,11 @@ def _watch(job: Job, panel: gr.HTML, seconds: float) -> Iterator[Updates]:
         elif ended and job._error:
             yield {panel: ""}
             raise job._error
-        progress = {} if ended else {"title": job.title, "message": job.message}
-        frame = render("parts", "job", ticket=job.ticket, result=Markup(result), busy=not ended, **progress)
-        if frame != shown:
-            updates[panel] = shown = frame
+        if result is not None or job.title:  # Otherwise the handler has so far left its panel alone.
+            busy = {} if ended else {"title": job.title, "message": job.message, "cancellable": job.cancellable}
+            frame = render("parts", "job", ticket=job.ticket, result=Markup(result or ""), busy=not ended, **busy)
+            if frame != shown:
+                updates[panel] = shown = frame
         if updates:
             yield updates
         if ended:

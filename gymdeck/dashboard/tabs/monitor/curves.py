@@ -10,12 +10,14 @@ from typing import Any, Literal
 import gradio as gr
 
 from gymdeck.dashboard.render import digest, known, panel, render
-from gymdeck.dashboard.tabs.monitor.results import agents_in
+from gymdeck.dashboard.tabs.monitor.status import planned_steps
+from gymdeck.dashboard.visibility import Visibility
 from training.report.diagnose import LOSS_NOTE
-from training.runs import Run
-from training.runs.records import StepRow, WarmStartRow
+from training.report.model import agents_in
+from training.runs.records import StepRow, ValidationRow, WarmStartRow
 
-_Row = StepRow | WarmStartRow
+_Row = StepRow | WarmStartRow | ValidationRow
+_PHASES = ("base_model", "warm_start", "grpo")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class _Chart:
     always: bool = False
     """Shown even before it has data."""
     warm: str | None = None
-    """The warm start's column that belongs on the same axis."""
+    """Makes this a chart of validation scores. It names the warm start's column that a run without any has."""
     lines: str | tuple[tuple[str, str], ...] | None = None
     """Several columns of the chosen run (by prefix, or listed with labels), in place of one column of each run."""
     whole: bool = False
@@ -46,7 +48,7 @@ _CHARTS = (
         percent=True,
         always=True,
         warm="validation_fix_rate",
-        unknown="Unknown: this environment does not report success",
+        unknown="This environment does not report success",
     ),
     _Chart(
         "warm_loss", "Warm-start loss", "Imitation comes before GRPO. This loss should fall.", "small", table="warm"
@@ -62,7 +64,7 @@ _CHARTS = (
         lines=(("flat_groups", "flat"), ("all_failing", "all failing"), ("all_succeeding", "all succeeding")),
     ),
     _Chart("entropy", "Entropy", "It falls as the agent grows sure. At zero it has stopped exploring."),
-    _Chart("reply_tokens", "Tokens a reply"),
+    _Chart("reply_tokens", "Tokens written an episode"),
     _Chart("turns", "Turns an episode"),
     _Chart(
         "bad_replies",
@@ -99,31 +101,57 @@ def board() -> gr.HTML:
 
 
 HELD = "JSON.stringify(window.gymdeck.board?.held() ?? {})"
-"""A script for what the page has; nothing, until its charts exist.
- The server keeps nothing for a viewer, and a lost reply loses no row."""
+"""A script that says which rows the page has, and is empty until its charts exist.
+
+The server keeps nothing for a viewer, so a lost reply loses no row.
+"""
 
 
-def news(runs: Sequence[Run], held: Any) -> str | None:
+def _outline(visibility: Visibility) -> dict[str, Any]:
+    """The lengths of the chosen run's axes, and the test scores that are drawn as level lines."""
+    run = visibility.run
+    config, status, warm = run.config, run.status, run.warm_start(-1)
+    # A time limit can end the warm start short of its planned steps.
+    warm_steps = warm[-1].step if warm else 0
+    if "warm_start" not in status.completed:
+        projected = status.total if status.phase == "warm_start" else None
+        warm_steps = (projected or warm_steps) if config.minutes else config.warm_start_steps
+    # A validation curve has its own points for the models. Their test scores would be a second figure for each.
+    left_out = ("base", "warm", "trained") if run.validation() else ("trained",)
+    agents = [agent for agent in agents_in(visibility.report()) if agent.kind not in left_out]
+    marks = {
+        chart: [
+            {"label": agent.label, "kind": agent.kind, "value": value}
+            for agent in agents
+            if known(value := agent.overall.value(metric))
+        ]
+        for chart, metric in (("reward", "total_reward"), ("fix_rate", "fix_rate"))
+    }
+    titles = {"fix_rate": visibility.success_name.capitalize()}
+    return {
+        "live": status.live,
+        "steps": planned_steps(status, config),
+        "warm_steps": warm_steps,
+        "marks": marks,
+        "titles": titles,
+    }
+
+
+def news(visibilities: Sequence[Visibility], held: Any) -> str | None:
     """What a page that has `held` lacks, if anything. The first run is the chosen one; the rest are laid over it."""
-    view: dict[str, Any] = {"names": [run.name for run in runs], "marks": {}}
-    if runs:
-        config, status = runs[0].config, runs[0].status
-        # A time limit can end the warm start short of its planned steps.
-        warm_steps = len(runs[0].warm_start()) if "warm_start" in status.completed else config.warm_start_steps
-        agents = [agent for agent in agents_in(runs[0].results or {}) if agent.kind != "trained"]
-        view |= {"live": status.live, "steps": config.steps, "warm_steps": warm_steps}
-        for chart, metric in (("reward", "total_reward"), ("fix_rate", "fix_rate")):
-            view["marks"][chart] = [
-                {"label": agent.label, "kind": agent.kind, "value": value}
-                for agent in agents
-                if known(value := agent.scores["all"].get(metric))
-            ]
+    runs = [visibility.run for visibility in visibilities]
+    view: dict[str, Any] = {"names": [run.name for run in runs], "marks": {}, "titles": {}}
+    view |= _outline(visibilities[0]) if runs else {}
     outline = digest(json.dumps(view))
     stale = _dig(held, "outline") != outline
     view |= {"outline": outline, "runs": []}
     for run in runs:
         entry: dict[str, Any] = {"name": run.name}
-        tables: dict[str, Sequence[_Row]] = {"steps": run.steps(), "warm": run.warm_start()}
+        tables: dict[str, Sequence[_Row]] = {
+            "steps": run.steps(),
+            "warm": run.warm_start(),
+            "validation": run.validation(),
+        }
         for name, rows in tables.items():
             end = _dig(held, "runs", run.name, name)
             start, mark = _rows_held(rows, end), _mark(rows, len(rows))
@@ -151,11 +179,22 @@ def _rows_held(rows: Sequence[_Row], end: Any) -> int:
     return 0
 
 
+def _validation_columns(row: _Row) -> dict[str, float]:
+    """The page takes only numbers, so a phase goes as its place in the run and an interval as its two ends."""
+    if not isinstance(row, ValidationRow):
+        return {}
+    columns: dict[str, float] = {"phase": _PHASES.index(row.phase)}
+    for name, interval in (("reward", row.reward_interval), ("fix_rate", row.fix_rate_interval)):
+        if interval:
+            columns[f"{name}_low"], columns[f"{name}_high"] = interval
+    return columns
+
+
 def _columns(rows: Sequence[_Row]) -> dict[str, list[float | None]]:
     columns: dict[str, list[float | None]] = {}
     for index, row in enumerate(rows):
         parts = {f"part:{name}": value for name, value in row.parts.items()} if isinstance(row, StepRow) else {}
-        for key, value in (vars(row) | parts).items():
+        for key, value in (vars(row) | parts | _validation_columns(row)).items():
             if known(value) and not isinstance(value, bool):
                 if key not in columns:
                     columns[key] = [0 if key in parts else None] * len(rows)

@@ -2,29 +2,64 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, cast
 
 import gradio as gr
 
 from envs.errors import BadInput
-from gymdeck.dashboard.render import panel, render
+from gymdeck.dashboard.render import PANEL_SCRIPT, panel, render
 from gymdeck.dashboard.state import DashboardState
 from gymdeck.dashboard.visibility import Visibility
-from gymdeck.dashboard.web.events import Event, Events, Updates, Who
-from training.report.scores import MODELS
+from gymdeck.dashboard.web.events import Event, Updates, Who
+from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
+from training.report.failures import failure_of
+from training.report.model import BASELINE, label
 from training.runs import EpisodeEntry
 from training.runs.episodes import Outcome
 
 _PAGE = 8
 _RECENT = 256
+_READ_SECONDS = 300
 _OUTCOMES = [("Any", ""), ("Fixed", "fixed"), ("Not fixed", "failed"), ("Unknown", "unknown"), ("Unscored", "unscored")]
+_FAILURE = "failure "
+"""Starts an outcome that is one way of failing."""
+_NOTHING_YET = "/"
+"""No run has this name, so the view looks again each time that it is opened."""
+_REVEAL = 'watch("value", () => element.querySelector("[data-reveal]")?.scrollIntoView({ block: "start" }));'
 
 
 def _label(phase: str) -> str:
-    if phase in MODELS:
-        return f"Test: {MODELS[phase]}"
-    return "Training" if phase == "grpo" else phase.replace("baseline:", "Test: ").replace("_", " ")
+    if phase == "grpo":
+        return "Training"
+    agent, _, test_set = phase.removeprefix(BASELINE).partition("@")
+    return f"Test: {label(agent).replace('_', ' ')}" + (f" ({test_set})" if test_set else "")
+
+
+@dataclass(frozen=True)
+class _Filters:
+    phase: str
+    step: str = ""
+    task: str = ""
+    outcome: str = ""
+
+    def matching(self, visibility: Visibility) -> list[EpisodeEntry]:
+        """The episodes, latest first."""
+        run, digits = visibility.run, self.step.replace(",", "")
+        if digits and not (digits.isdecimal() and len(digits) < 10):
+            raise BadInput("A step is a whole number. Leave the box empty for any step.")
+        if digits and self.phase != "grpo":
+            raise BadInput("Only training episodes have a step. Leave the box empty.")
+        by_failure = self.outcome.startswith(_FAILURE)
+        outcome = None if by_failure else cast(Outcome | None, self.outcome or None)
+        found = run.episodes(self.phase, int(digits) if digits else None, task=self.task or None, outcome=outcome)
+        if by_failure:
+            failures = (
+                (entry, record and failure_of(record)) for entry in found for record in [run.episode(entry.offset)]
+            )
+            found = [entry for entry, failure in failures if failure and _FAILURE + failure[0] == self.outcome]
+        return found[::-1]
 
 
 class EpisodesView:
@@ -34,118 +69,150 @@ class EpisodesView:
             self._phase = gr.Dropdown([("Training", "grpo")], value="grpo", label="From", allow_custom_value=True)
             self._step = gr.Textbox(label="At step", placeholder="any", max_lines=1, min_width=120)
             self._task = gr.Dropdown([("Any", "")], value="", label="Of task", allow_custom_value=True)
-            self._outcome = gr.Dropdown(_OUTCOMES, value="", label="Outcome", min_width=120)
-        self._list = panel(name="episodes")
-        self._transcripts = panel(name="transcripts")
-        self._opened = gr.Checkbox(label="opened", visible=False)
+            self._outcome = gr.Dropdown(_OUTCOMES, value="", label="Outcome", allow_custom_value=True)
+        self._list = job_panel("episodes")
+        self._transcripts = panel(name="transcripts", js_on_load=PANEL_SCRIPT + _REVEAL)
+        self._listed = gr.Textbox(label="listed", visible=False)
+        """The run whose episodes are on the page."""
+        self._boxes = [self._phase, self._step, self._task, self._outcome]
 
-    def wire(self, events: Events, opened: Any, refreshed: Any) -> None:
-        inputs = [self._chosen, self._phase, self._step, self._task, self._outcome]
-        outputs = [self._phase, self._task, self._transcripts, self._opened]
-        edits = [opened, self._phase.input, self._step.change, self._task.input, self._outcome.input]
-        shared: dict[str, Any] = {"outputs": outputs, "errors": self._list, "trigger_mode": "always_last"}
-        events.on(edits, self.browse, Who.ANYONE, inputs=inputs, **shared)
-        events.on([self._list.click], self.pick, Who.ANYONE, inputs=inputs, **shared)
-        events.on([self._chosen.change, refreshed], self.follow, Who.ANYONE, inputs=[*inputs, self._opened], **shared)
+    def wire(self, events: JobEvents, opened: Any, refreshed: Any, failure_picked: Any, views: gr.Tabs) -> None:
+        self._views = views
+        shared: dict[str, Any] = {
+            "panel": self._list,
+            "subject": [self._chosen],
+            "inputs": [*self._boxes, self._listed],
+            "outputs": [*self._boxes, self._transcripts, self._listed, views],
+            "seconds": _READ_SECONDS,
+        }
+        edits = [self._phase.input, self._step.input, self._task.input, self._outcome.input]
+        events.job(edits, self.browse, Who.ANYONE, **shared)
+        events.job([opened], self.open, Who.ANYONE, **shared)
+        events.job([self._chosen.change, refreshed], self.follow, Who.ANYONE, **shared)
+        events.job([self._list.click], self.pick, Who.ANYONE, **shared)
+        events.job([failure_picked], self.show_failures, Who.ANYONE, **shared)
 
-    def follow(self, event: Event) -> Updates:
+    def _filters(self, event: Event) -> _Filters:
+        return _Filters(*map(event.text, self._boxes))
+
+    def open(self, event: Event, job: Job) -> Updates:
+        """Coming back to this view leaves it as it was."""
+        return {} if event.text(self._listed) == event.text(self._chosen) else self.browse(event, job)
+
+    def follow(self, event: Event, job: Job) -> Updates:
         """Indexing a long run's episodes takes a moment, so it waits until this view has been opened."""
-        return self.browse(event) if event[self._opened] else {}
+        return self.browse(event, job) if event.text(self._listed) else {}
 
-    def browse(self, event: Event) -> Updates:
-        updates: Updates = {self._opened: True, self._transcripts: ""}
-        if not event.text(self._chosen):
-            return updates | {self._list: ""}
-        visibility = Visibility(self._state.run(event.text(self._chosen)), event.viewer)
+    def browse(self, event: Event, job: Job) -> Updates:
+        return self._listing(event, self._filters(event), job)
+
+    def show_failures(self, event: Event, job: Job) -> Updates:
+        """`event.picked` is a phase, and the code of one way in which its episodes failed."""
+        phase, _, code = (event.picked or "").partition(" ")
+        filters = _Filters(phase, outcome=_FAILURE + code)
+        return self._listing(event, filters, job) | {self._views: gr.update(selected="episodes")}
+
+    def _listing(self, event: Event, wanted: _Filters, job: Job) -> Updates:
+        name = event.text(self._chosen)
+        job.show({self._transcripts: ""})
+        if not name:
+            return {self._list: ""}
+        visibility = Visibility(self._state.run(name), event.viewer)
         if not visibility.reads_text:
             hint = "The owner has not shared this run's transcripts."
-            return updates | {self._list: render("parts", "empty", title="Not shared", hint=hint)}
-        phases, tasks = visibility.run.episode_phases(), visibility.run.episode_tasks()
-        phase, task = event.text(self._phase), event.text(self._task)
-        # A filter that this run has nothing for is dropped. One that stands is not sent back over a newer choice.
-        updates[self._phase] = gr.update(choices=[(_label(key), key) for key in phases or ["grpo"]])
-        updates[self._task] = gr.update(choices=[("Any", ""), *((name, name) for name in tasks)])
-        if phases and phase not in phases:
-            updates[self._phase]["value"] = phase = "grpo" if "grpo" in phases else phases[-1]
-        if task and task not in tasks:
-            updates[self._task]["value"] = task = ""
-        found = self._matching(visibility, event, phase, task)
-        if not found:
+            return {self._listed: name, self._list: render("parts", "empty", title="Not shared", hint=hint)}
+        phases, tasks, filters = visibility.run.episode_phases(), visibility.run.episode_tasks(), wanted
+        # A filter that this run has nothing for is dropped.
+        if phases and filters.phase not in phases:
+            filters = replace(filters, phase="grpo" if "grpo" in phases else phases[-1])
+        report = visibility.report()
+        groups = report.failures.get(filters.phase, ()) if report else ()
+        outcomes = [*_OUTCOMES, *((group.label, _FAILURE + group.code) for group in groups)]
+        filters = replace(
+            filters,
+            task=filters.task if filters.task in tasks else "",
+            outcome=filters.outcome if filters.outcome in dict(outcomes).values() else "",
+        )
+        updates: Updates = {
+            self._phase: gr.update(choices=[(_label(key), key) for key in phases or ["grpo"]]),
+            self._step: gr.update(),
+            self._task: gr.update(choices=[("Any", ""), *tasks]),
+            self._outcome: gr.update(choices=outcomes),
+        }
+        # A filter that stands is not sent back, where it could land on a newer choice.
+        for box, value in zip(self._boxes, vars(filters).values(), strict=True):
+            if value != event.text(box):
+                updates[box]["value"] = value
+        if not (found := filters.matching(visibility)):
             hint = "None matches these filters." if phases else "They appear as they are played. Press Refresh."
-            return updates | {self._list: render("parts", "empty", title="No episodes", hint=hint)}
+            empty = render("parts", "empty", title="No episodes", hint=hint)
+            return updates | {self._listed: name if phases else _NOTHING_YET, self._list: empty}
         return updates | {
+            self._listed: name,
             self._list: _page(visibility, found, 0),
-            self._transcripts: _extremes(visibility, _telling(found)),
+            self._transcripts: _extremes(visibility, _most_telling(found), reveal=False),
         }
 
-    def pick(self, event: Event) -> Updates:
+    def pick(self, event: Event, job: Job) -> Updates:
+        """Pages are named by their first episode, and not by number, since a live run adds episodes in front."""
         visibility = Visibility(self._state.run(event.text(self._chosen)), event.viewer)
         visibility.require_text()
-        found = self._matching(visibility, event, event.text(self._phase), event.text(self._task))
-        kind, _, digits = (event.picked or "").partition(":")
-        number = int(digits) if digits.isdecimal() and len(digits) < 20 else 0
-        if kind == "page" and found:
-            return {self._list: _page(visibility, found, number)}
-        index = next((index for index, entry in enumerate(reversed(found)) if entry.offset == number), None)
-        if index is None:
+        found = self._filters(event).matching(visibility)
+        indexes = {str(entry.offset): index for index, entry in enumerate(found)}
+        action, first, offset, *_ = [*(event.picked or "").split(":"), "", ""]
+        if first not in indexes or (offset and offset not in indexes):
             raise BadInput("That episode is gone, perhaps because the run was resumed. Press Refresh.")
-        entry = found[-1 - index]
-        return {
-            self._list: _page(visibility, found, index // _PAGE, entry),
-            self._transcripts: _extremes(visibility, entry)
-            if kind == "group"
-            else _shown(visibility, [("Episode", entry)]),
-        }
-
-    def _matching(self, visibility: Visibility, event: Event, phase: str, task: str) -> list[EpisodeEntry]:
-        step = event.text(self._step).replace(",", "")
-        if step and not (step.isdecimal() and len(step) < 10):
-            raise BadInput("A step is a whole number. Leave the box empty for any step.")
-        outcome = cast(Outcome | None, event.text(self._outcome) or None)
-        at = int(step) if step and phase == "grpo" else None
-        return visibility.run.episodes(phase, at, task=task or None, outcome=outcome)
+        start = indexes[first]
+        if not offset:
+            moved = start + _PAGE if action == "earlier" else start - _PAGE
+            return {self._list: _page(visibility, found, min(max(moved, 0), len(found) - 1))}
+        entry = found[indexes[offset]]
+        shown = (
+            _extremes(visibility, entry, True) if action == "group" else _shown(visibility, {"Episode": entry}, True)
+        )
+        return {self._list: _page(visibility, found, start, entry), self._transcripts: shown}
 
 
-def _page(visibility: Visibility, found: list[EpisodeEntry], page: int, chosen: EpisodeEntry | None = None) -> str:
-    pages = -(-len(found) // _PAGE)
-    page = min(page, pages - 1)
-    end = len(found) - page * _PAGE
-    entries = found[max(0, end - _PAGE) : end][::-1]
+def _page(visibility: Visibility, found: list[EpisodeEntry], start: int, chosen: EpisodeEntry | None = None) -> str:
+    entries = found[start : start + _PAGE]
     rows = [
         (entry.offset, visibility.data(record)) for entry in entries if (record := visibility.run.episode(entry.offset))
     ]
-    at = {"first": page * _PAGE, "page": page, "pages": pages, "chosen": chosen and chosen.offset}
-    return render("monitor", "episodes", rows=rows, found=len(found), **at)
-
-
-def _telling(found: list[EpisodeEntry]) -> EpisodeEntry:
-    """One of the latest group whose rewards differ, if a recent one's do."""
-    for later, earlier in pairwise(reversed(found[-_RECENT:])):
-        if (later.step, later.group) == (earlier.step, earlier.group) and later.reward != earlier.reward:
-            return later
-    return found[-1]
-
-
-def _extremes(visibility: Visibility, entry: EpisodeEntry) -> str:
-    """The best and the worst of the entry's group: the contrast that GRPO learns from."""
-    group = [at for at in visibility.run.episodes(entry.phase, entry.step, entry.group) if at.reward is not None]
-    if entry.step is None or len(group) < 2:
-        return _shown(visibility, [("Episode", entry)])
-    group.sort(key=lambda at: at.reward or 0.0)
-    remark = f"Step {entry.step}, group {entry.group}: {len(group)} episodes of one problem. "
-    if group[0].reward == group[-1].reward:
-        return _shown(
-            visibility,
-            [("First", group[0]), ("Last", group[-1])],
-            remark + "All earned the same, so it taught nothing.",
-        )
-    return _shown(
-        visibility, [("Best", group[-1]), ("Worst", group[0])], remark + "GRPO moves the model toward the better ones."
+    return render(
+        "monitor",
+        "episodes",
+        rows=rows,
+        found=len(found),
+        start=start,
+        first=entries[0].offset,
+        chosen=chosen and chosen.offset,
     )
 
 
-def _shown(visibility: Visibility, entries: list[tuple[str, EpisodeEntry]], remark: str = "") -> str:
-    shown = [
-        (title, visibility.data(record)) for title, entry in entries if (record := visibility.run.episode(entry.offset))
-    ]
-    return render("monitor", "transcripts", shown=shown, remark=remark)
+def _most_telling(found: list[EpisodeEntry]) -> EpisodeEntry:
+    """An episode of the latest group whose rewards differ, if a recent group's do."""
+    for later, earlier in pairwise(found[:_RECENT]):
+        if (later.step, later.group) == (earlier.step, earlier.group) and later.reward != earlier.reward:
+            return later
+    return found[0]
+
+
+def _extremes(visibility: Visibility, entry: EpisodeEntry, reveal: bool) -> str:
+    """The best and the worst of the entry's group, which is the contrast that GRPO learns from."""
+    members = visibility.run.episodes(entry.phase, entry.step, entry.group)
+    group = sorted((member for member in members if member.reward is not None), key=lambda member: member.reward or 0)
+    if entry.step is None or len(group) < 2:
+        return _shown(visibility, {"Episode": entry}, reveal)
+    remark = f"Step {entry.step}, group {entry.group}: {len(group)} episodes of one problem. "
+    if group[0].reward == group[-1].reward:
+        remark += "All earned the same, so it taught nothing."
+        return _shown(visibility, {"First": group[0], "Last": group[-1]}, reveal, remark)
+    remark += "GRPO moves the model toward the better ones."
+    return _shown(visibility, {"Best": group[-1], "Worst": group[0]}, reveal, remark)
+
+
+def _shown(visibility: Visibility, entries: dict[str, EpisodeEntry], reveal: bool, remark: str = "") -> str:
+    """With `reveal`, the page scrolls to the transcripts."""
+    records = {title: visibility.run.episode(entry.offset) for title, entry in entries.items()}
+    shown = [(title, visibility.data(record)) for title, record in records.items() if record]
+    return render("monitor", "transcripts", shown=shown, remark=remark, reveal=reveal)

@@ -12,11 +12,12 @@ from markupsafe import Markup
 from envs.errors import BadInput
 from gymdeck.dashboard.render import known, note, panel, render
 from gymdeck.dashboard.state import DashboardState
-from gymdeck.dashboard.tabs.monitor.publish import pack_run
-from gymdeck.dashboard.tabs.monitor.results import agents_in
+from gymdeck.dashboard.tabs.monitor.publish import PACK_SECONDS, download_link, pack_run
 from gymdeck.dashboard.visibility import Visibility, share, short_name
 from gymdeck.dashboard.web.access import Viewer
-from gymdeck.dashboard.web.events import Event, Events, Updates, Who
+from gymdeck.dashboard.web.bound import BoundBoxes
+from gymdeck.dashboard.web.events import Event, Updates, Who
+from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
 from training.runs import Run
 from training.workers import control
 
@@ -33,8 +34,7 @@ def summary(visibility: Visibility) -> dict[str, Any]:
     if run.damage:
         return {"name": run.name, "state": "damaged"}
     status, config = run.status, run.config
-    agents = agents_in(run.results or {})
-    trained: Any = next((agent.scores["all"] for agent in agents if agent.kind == "trained"), {})
+    trained = visibility.test_score("trained")
     return {
         "name": run.name,
         "state": status.state,
@@ -42,8 +42,8 @@ def summary(visibility: Visibility) -> dict[str, Any]:
         "model": short_name(config.model),
         "step": status.step,
         "steps": config.steps,
-        "reward": trained["total_reward"] if known(trained.get("total_reward")) else None,
-        "fix_rate": trained["fix_rate"] if known(trained.get("fix_rate")) else None,
+        "reward": trained.total_reward if trained and known(trained.total_reward) else None,
+        "fix_rate": trained.fix_rate if trained and known(trained.fix_rate) else None,
     }
 
 
@@ -58,8 +58,8 @@ class HistoryView:
         with gr.Row(elem_classes="actions", visible=False) as self._question:
             self._confirm = gr.Button("Yes, delete it", variant="stop")
             self._cancel = gr.Button("Keep it")
-        self._doomed = gr.Textbox(label="doomed", visible=False)
-        self._file = gr.File(label="The run's folder, without checkpoints", visible=False, interactive=False)
+        self._to_delete = gr.Textbox(label="to delete", visible=False)
+        self._file = job_panel("history-file")
         self.table = panel(name="history")
         self.share = gr.Checkbox(
             label="Let visitors read this run's log and transcripts", visible=not state.access.local
@@ -68,21 +68,35 @@ class HistoryView:
             self._budget = gr.Textbox(label="Token budget", info="Lower it if memory ran out.", placeholder="unchanged")
             self._checkpointing = gr.Checkbox(label="Turn activation checkpointing on")
             self._env_changed = gr.Checkbox(label="Go on although the environment's file has been edited")
-        self.resume_inputs = [self._budget, self._checkpointing, self._env_changed]
+            with gr.Row():
+                kept = "Only if the dashboard has been restarted since it was typed."
+                self._token = gr.Textbox(label="Server's token", type="password", info=kept)
+                self._key = gr.Textbox(label="Key of the teacher", type="password", info=kept)
+        boxes = [self._budget, self._checkpointing, self._env_changed, self._token, self._key]
+        self._resuming = BoundBoxes("resume", chosen, boxes)
+        self.resume_inputs = self._resuming.inputs
         self.controls = [self.reuse, self._download, self._delete, self.share]
 
-    def wire(self, events: Events) -> None:
-        asking = [self._question, self._doomed, self._file, self._message]
+    def wire(self, events: JobEvents) -> None:
+        asking = [self._question, self._to_delete, self._message]
         owned: dict[str, Any] = {"inputs": [self._chosen], "outputs": asking, "errors": self._message}
         events.on([self.table.click], self.choose, Who.ANYONE, outputs=[self._chosen])
-        events.on([self._download.click], self.download, Who.OWNER, **owned)
+        events.job(
+            [self._download.click],
+            self.download,
+            Who.OWNER,
+            panel=self._file,
+            subject=[self._chosen],
+            seconds=PACK_SECONDS,
+        )
+        self._resuming.wire()
         events.on([self._delete.click], self.ask_to_delete, Who.OWNER, **owned)
         events.on([self._cancel.click, self._chosen.input, self.table.click], self.withdraw, Who.ANYONE, outputs=asking)
         events.on(
             [self._confirm.click],
             self.delete,
             Who.OWNER,
-            inputs=[self._doomed],
+            inputs=[self._to_delete],
             outputs=[*asking, self._chosen],
             errors=self._message,
         )
@@ -95,26 +109,31 @@ class HistoryView:
         for run in everything:
             row = summary(Visibility(run, viewer)) | {"chosen": run.name == chosen}
             if "step" in row:  # A live run's step is left out, or the whole table would be sent at every step.
-                row["steps"] = (
-                    "\N{HORIZONTAL ELLIPSIS}" if run.stored_status.live else f"{row['step']} of {row['steps']}"
-                )
+                taken = f"{row['step']}" if run.config.minutes else f"{row['step']} of {row['steps']}"
+                row["steps"] = "\N{HORIZONTAL ELLIPSIS}" if run.stored_status.live else taken
             rows.append(_row(*(row.get(column, "") for column in _COLUMNS)))
         return render("monitor", "history", rows=Markup("".join(rows)))
 
-    def resume_options(self, event: Event) -> tuple[dict[str, Any], bool]:
-        changes = {"token_budget": event.text(self._budget), "activation_checkpointing": event[self._checkpointing]}
-        return {name: value for name, value in changes.items() if value}, bool(event[self._env_changed])
+    def resume_options(self, event: Event) -> dict[str, Any]:
+        """The arguments of `DashboardState.resume`."""
+        budget, checkpointing, env_changed, token, key = (
+            self._resuming.value(event, box) for box in self._resuming.boxes
+        )
+        changes = {"token_budget": budget, "activation_checkpointing": checkpointing}
+        changes = {name: value for name, value in changes.items() if value}
+        return {"changes": changes, "env_changed": bool(env_changed), "credential": token, "teacher_key": key}
 
     def choose(self, event: Event) -> Updates:
         return {self._chosen: event.picked} if event.picked else {}
 
     def withdraw(self, event: Event) -> Updates:
-        hidden = {self._question: gr.update(visible=False), self._file: gr.update(visible=False)}
-        return hidden | {self._doomed: "", self._message: ""}
+        return {self._question: gr.update(visible=False), self._to_delete: "", self._message: ""}
 
-    def download(self, event: Event) -> Updates:
-        archive = pack_run(self._state, self._state.run(event.text(self._chosen)))
-        return self.withdraw(event) | {self._file: gr.update(value=str(archive), visible=True)}
+    def download(self, event: Event, job: Job) -> Updates:
+        run = self._state.run(event.text(self._chosen))
+        job.begin(f"Packing {run.name}")
+        archive = pack_run(self._state, run, job.interrupt)
+        return {self._file: download_link(archive, f"The folder of {run.name}, without its checkpoints")}
 
     def ask_to_delete(self, event: Event) -> Updates:
         run = self._state.run(event.text(self._chosen))
@@ -124,12 +143,12 @@ class HistoryView:
         # The name is kept with the question, so that the answer cannot fall on a run chosen since.
         return {
             self._question: gr.update(visible=True),
-            self._doomed: run.name,
+            self._to_delete: run.name,
             self._message: note(question, "warning"),
         }
 
     def delete(self, event: Event) -> Updates:
-        run = self._state.runs.get(event.text(self._doomed))
+        run = self._state.runs.get(event.text(self._to_delete))
         control.delete(run)
         return self.withdraw(event) | {self._chosen: "", self._message: note(f"Deleted {run.name}.", "good")}
 

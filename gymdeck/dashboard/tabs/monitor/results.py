@@ -3,91 +3,108 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
 from gymdeck.dashboard.render import known, number, percent, render
-from training.report.scores import BASE, MODELS, NOT_MEASURES, TRAINED, WARM
+from gymdeck.dashboard.visibility import Visibility
+from training.report.model import ALL, MODELS, Averages, Comparison, Results, ScoredAgent, agents_in, label
 
-_KINDS = {BASE: "base", WARM: "warm", TRAINED: "trained"}
-_METRICS = {"total_reward": "reward", "fix_rate": "fix rate"}
-
-
-@dataclass(frozen=True)
-class Scored:
-    label: str
-    kind: str
-    scores: Mapping[str, Any]
-    """By task, and `all`."""
+_WHAT_IS_TESTED = ("env", "env_options", "task", "levels", "seed", "max_turns")
 
 
-def agents_in(results: Mapping[str, Any]) -> list[Scored]:
-    scripts = _table(results.get("baseline_agents"))
-    agents = [Scored(name, "expert" if name == "expert" else "script", scores) for name, scores in scripts.items()]
-    agents += [Scored(label, _KINDS[key], results.get(key, {})) for key, label in MODELS.items()]
-    return [agent for agent in agents if _table(_table(agent.scores).get("all"))]
-
-
-def view(results: Mapping[str, Any], plots: Sequence[tuple[str, str]], why: str) -> str:
-    """`why` explains the absence of results."""
+def view(visibilities: Sequence[Visibility]) -> str:
+    """The first run's results, under a comparison with the others if there are any."""
+    visibility = visibilities[0]
+    results, compared = visibility.report(), _compared(visibilities) if len(visibilities) > 1 else ""
     agents = agents_in(results)
-    if not agents:
-        return render("parts", "empty", title="No scores yet", hint=why)
-    totals = [agent.scores["all"] for agent in agents]
-    rewards = [0, *filter(known, (total.get("total_reward") for total in totals))]
-    rows = [row for row in _items(results.get("comparisons")) if isinstance(row, dict)]
-    remarks = [results.get("decoding"), *_items(results.get("caveats"))]
-    return render(
-        "monitor",
+    if results is None or not agents:
+        return compared + render("parts", "empty", title="No scores yet", hint=_why_none(visibility))
+    rewards = [0, *filter(known, (agent.overall.total_reward for agent in agents))]
+    return compared + render(
         "results",
-        verdict=results.get("verdict"),
+        "results",
+        run=visibility.run.name,
+        results=results,
+        success=visibility.success_name,
         agents=agents,
-        measures=sorted({name for total in totals for name in total if known(total[name])} - NOT_MEASURES),
-        top=max(rewards),
-        bottom=min(rewards),
-        comparisons=[_comparison(row, rows) for row in rows],
+        measures=sorted({name for agent in agents for name in agent.overall.measures}),
+        reward_range=(min(rewards), max(rewards)),
+        comparisons=[_comparison(row, results.comparisons, visibility.success_name) for row in results.comparisons],
+        failures=_failures(results, agents),
+        opens_transcripts=visibility.reads_text,
         breakdown=_breakdown(agents),
-        remarks=list(filter(None, remarks)),
-        plots=plots,
+        test_sets={name: _scored(scores) for name, scores in results.test_sets.items()},
+        plots=_plots(visibility),
     )
 
 
-def _table(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, dict) else {}
+def _why_none(visibility: Visibility) -> str:
+    run = visibility.run
+    if not run.config.eval_episodes:
+        return "This run has no evaluation: its eval_episodes is 0."
+    if run.results and visibility.report() is None:
+        return "Its results.json is damaged. Export the report in Publish, which works it out again."
+    return "The base model's appear as soon as it has been scored." if run.status.live else "The run ended before any."
 
 
-def _items(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, list) else ()
+def _scored(scores: Mapping[str, Any]) -> list[ScoredAgent]:
+    return [ScoredAgent(key, tables) for key, tables in scores.items() if ALL in tables]
 
 
-def _comparison(row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    def label(key: Any) -> str:
-        return MODELS.get(str(key), str(key))
+def _compared(visibilities: Sequence[Visibility]) -> str:
+    rows = [(each.run.name, each.test_score("base"), each.test_score("trained")) for each in visibilities]
+    configs = [each.run.config for each in visibilities]
+    unlike = [
+        name for name in _WHAT_IS_TESTED if any(getattr(one, name) != getattr(configs[0], name) for one in configs)
+    ]
+    return render("results", "compared", rows=rows, unlike=unlike)
 
-    metric = str(row.get("metric"))
-    write = percent if metric == "fix_rate" else number
-    low, delta, high = ends = [row.get(key) for key in ("low", "delta", "high")]
-    shown = {
-        "before": label(row.get("before")),
-        "after": label(row.get("after")),
-        "metric": _METRICS.get(metric, metric.replace("_", " ")),
-        "delta": write(delta, signed=True) + (" points" if metric == "fix_rate" else ""),
-        "verdict": row.get("verdict", ""),
-    }
-    if not all(map(known, ends)):
-        return shown | {"interval": "none"}
+
+def _comparison(row: Comparison, rows: Sequence[Comparison], success: str) -> dict[str, Any]:
+    write = percent if row.metric == "fix_rate" else number
     # Rows of one metric share a scale, with zero in the middle.
-    alike = [other.get(end) for other in rows if other.get("metric") == metric for end in ("low", "high")]
-    reach = max((abs(end) for end in alike if known(end)), default=0) or 1
-    return shown | {
-        "interval": f"{write(low, signed=True)} to {write(high, signed=True)}",
-        "at": [round(50 + 48 * end / reach, 1) for end in ends if known(end)],
+    ends = [end for other in rows if other.metric == row.metric for end in (other.low, other.high)]
+    reach = max((abs(end) for end in ends if known(end)), default=0) or 1
+    return {
+        "before": label(row.before),
+        "after": label(row.after),
+        "metric": {"total_reward": "reward", "fix_rate": success}.get(row.metric, row.metric.replace("_", " ")),
+        "delta": write(row.delta, signed=True) + (" points" if row.metric == "fix_rate" else ""),
+        "interval": f"{write(row.low, signed=True)} to {write(row.high, signed=True)}",
+        "positions": [round(50 + 48 * end / reach, 1) for end in (row.low, row.delta, row.high) if known(end)],
+        "verdict": row.verdict,
     }
 
 
-def _breakdown(agents: Sequence[Scored]) -> list[tuple[str, list[Mapping[str, Any]]]]:
-    by_level = [_table(agent.scores["all"].get("levels")) for agent in agents]
-    levels = sorted({level for table in by_level for level in table}, key=lambda level: (len(level), level))
-    tasks = sorted({task for agent in agents for task in agent.scores} - {"all"})
-    rows = [(f"level {level}", [_table(table.get(level)) for table in by_level]) for level in levels if len(levels) > 1]
-    return rows + [(task, [_table(agent.scores.get(task)) for agent in agents]) for task in tasks if len(tasks) > 1]
+def _failures(results: Results, agents: Sequence[ScoredAgent]) -> dict[str, Any] | None:
+    """Those of the model that has been trained furthest."""
+    latest = agents[-1]
+    groups = results.failures.get(latest.key) if latest.key in MODELS else None
+    return {"agent": latest, "groups": groups} if groups else None
+
+
+def _breakdown(agents: Sequence[ScoredAgent]) -> list[tuple[str, list[Averages | None]]]:
+    """The levels in order, and then the tasks, starting with the one that the last agent is worst at."""
+
+    def strength(task: str) -> tuple[float, float]:
+        averages = agents[-1].tasks.get(task) or Averages()
+        return averages.fix_rate or 0, averages.total_reward or 0
+
+    levels = sorted(
+        {level for agent in agents for level in agent.overall.levels}, key=lambda level: (len(level), level)
+    )
+    tasks = sorted(sorted({task for agent in agents for task in agent.tasks}), key=strength)
+    by_level = [(f"level {level}", [agent.overall.levels.get(level) for agent in agents]) for level in levels]
+    by_task = [(task, [agent.tasks.get(task) for agent in agents]) for task in tasks]
+    return [row for rows in (by_level, by_task) if len(rows) > 1 for row in rows]
+
+
+def _plots(visibility: Visibility) -> list[tuple[str, str]]:
+    addresses = []
+    for name, path in sorted(visibility.plots().items(), key=lambda item: not item[0].startswith("validation")):
+        with suppress(OSError):
+            address = f"gymdeck/plots/{quote(visibility.run.name)}/{quote(name)}?{path.stat().st_mtime_ns}"
+            addresses.append((path.stem.replace("_", " "), address))
+    return addresses

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from gymdeck.dashboard.render import duration, known, number, percent, render
-from gymdeck.dashboard.tabs.training_tab import WARM_STARTS
+from gymdeck.dashboard.render import duration, known, number, percent, render, written
+from gymdeck.dashboard.tabs.training.warm_start import WARM_STARTS
 from gymdeck.dashboard.visibility import Visibility, short_name
 from training.config import RunConfig
 from training.report.diagnose import diagnose
 from training.runs import Run, Status, remaining_seconds
 from training.runs.progress import PHASE_NAMES
+from training.runs.weights import find_weights
 
 _LABELS = {
     "check": "Check",
@@ -32,18 +33,17 @@ _LOG_BYTES = 12_000
 def card(visibility: Visibility) -> str:
     run = visibility.run
     status, config = run.status, run.config
-    recent = run.steps(-_RECENT_STEPS)
-    rewards = [row.reward for row in recent if row.reward is not None]
-    fix_rates = [row.fix_rate for row in recent if row.fix_rate is not None]
-    saved = list(run.checkpoints)
-    span = f", last {len(recent)} steps" if len(recent) > 1 else ""
+    saved, weights = list(run.checkpoints), find_weights(run)
     facts = [
-        (f"Reward{span}", number(fmean(rewards) if rewards else None)),
-        ("Fix rate", percent(fmean(fix_rates) if fix_rates else None) if recent else number(None)),
-        ("Elapsed", duration(status.elapsed_seconds)),
-        ("Remaining", _roughly(remaining_seconds(run))),
-        ("Checkpoints", ", ".join(map(str, saved[-3:])) + (f" of {len(saved)}" * (len(saved) > 3)) or "none"),
-        ("Final model", "saved" if run.adapter else "not saved"),
+        *_scores(visibility),
+        ("Elapsed", duration(status.elapsed_seconds), f"of at most {config.minutes:g} min" if config.minutes else ""),
+        *([("Remaining", _roughly(remaining_seconds(run)), "")] if status.live else []),
+        (
+            "Checkpoints",
+            f"{len(saved)} kept" if saved else "none",
+            f"the latest at step {saved[-1]:,}" if saved else "",
+        ),
+        ("Final model", "saved" if weights and weights.stage == "final" else "not saved", ""),
     ]
     view = {
         "state": status.state,
@@ -56,6 +56,36 @@ def card(visibility: Visibility) -> str:
         "verdict": visibility.text(str((run.results or {}).get("verdict") or "")) if status.state == "finished" else "",
     }
     return render("monitor", "status", run=view)
+
+
+def _scores(visibility: Visibility) -> list[tuple[str, str, str]]:
+    """The most trustworthy scores that the run has so far, named after the problems that they were measured on."""
+    run = visibility.run
+    before: tuple[float | None, float | None] = None, None
+    remark = ""
+    if trained := visibility.test_score("trained"):
+        problems, now = "Test", (trained.total_reward, trained.fix_rate)
+        if base := visibility.test_score("base"):
+            before = base.total_reward, base.fix_rate
+    elif points := run.validation():
+        problems, now = "Validation", (points[-1].reward, points[-1].fix_rate)
+        if len(points) > 1 and points[0].phase == "base_model":
+            before = points[0].reward, points[0].fix_rate
+    elif recent := run.steps(-_RECENT_STEPS):
+        problems, now = "Training", (_mean(row.reward for row in recent), _mean(row.fix_rate for row in recent))
+        remark = f"mean of the last {len(recent)} steps" if len(recent) > 1 else "first step"
+    else:
+        return []
+    figures = zip(("reward", visibility.success_name), (number, percent), now, before, strict=True)
+    return [
+        (f"{problems} {name}", write(value), f"base model {write(start)}" if known(start) else remark)
+        for name, write, value, start in figures
+    ]
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    measured = list(filter(known, values))
+    return fmean(measured) if measured else None
 
 
 def advice(visibility: Visibility) -> str:
@@ -75,7 +105,7 @@ def advice(visibility: Visibility) -> str:
 def log(visibility: Visibility) -> str:
     if not visibility.reads_text:
         return render("parts", "remark", text="The owner has not shared this run's log.")
-    return render("monitor", "log", text=log_text(visibility))
+    return render("monitor", "log", text=log_text(visibility), cut=visibility.run.log(limit=0)[1] > _LOG_BYTES)
 
 
 def log_text(visibility: Visibility) -> str:
@@ -91,12 +121,23 @@ def differences(visibilities: Sequence[Visibility]) -> str:
     if len(visibilities) < 2:
         return ""
     settings = [visibility.settings() for visibility in visibilities]
-    rows = [(key, values) for key in settings[0] if len(set(values := [str(each[key]) for each in settings])) > 1]
+    rows = [(key, values) for key in settings[0] if len(set(values := [written(each[key]) for each in settings])) > 1]
     return render("monitor", "differences", names=[visibility.run.name for visibility in visibilities], rows=rows)
 
 
 def can_resume(run: Run) -> bool:
     return not run.damage and run.status.state in ("stopped", "failed")
+
+
+def can_go_on(run: Run) -> bool:
+    return run.status.state == "finished" and find_weights(run) is not None
+
+
+def planned_steps(status: Status, config: RunConfig) -> int | None:
+    """The GRPO steps that a run is heading for. Under `minutes` the count is projected once GRPO has begun."""
+    if not config.minutes:
+        return config.steps
+    return status.total if status.phase == "grpo" else None
 
 
 def _roughly(seconds: float | None) -> str:
@@ -106,10 +147,12 @@ def _roughly(seconds: float | None) -> str:
 
 
 def _headline(status: Status, config: RunConfig) -> str:
+    planned = planned_steps(status, config)
     if status.state == "finished":
-        return f"{status.step:,} GRPO steps"
+        short = f", of {planned:,} asked for" if not config.minutes and status.step < (planned or 0) else ""
+        return f"{status.step:,} GRPO step{'s' * (status.step != 1)}{short}"
     if status.phase == "grpo" or (status.phase is None and not status.live):
-        return f"GRPO, step {status.step:,} of {config.steps:,}"
+        return f"GRPO, step {status.step:,}" + (f" of {'about ' * bool(config.minutes)}{planned:,}" if planned else "")
     return PHASE_NAMES[status.phase] + (f", {status.done:,} of {status.total:,}" if status.total else "")
 
 

@@ -6,7 +6,6 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote
 
 import gradio as gr
 
@@ -18,7 +17,8 @@ from gymdeck.dashboard.tabs.monitor.episodes import EpisodesView
 from gymdeck.dashboard.tabs.monitor.history import HistoryView
 from gymdeck.dashboard.tabs.monitor.publish import PublishView
 from gymdeck.dashboard.visibility import Visibility, is_shared
-from gymdeck.dashboard.web.events import Event, Events, Updates, Who
+from gymdeck.dashboard.web.events import Event, Updates, Who
+from gymdeck.dashboard.web.jobs import JobEvents
 from training.runs import Run
 
 TICK_SECONDS = 2.0
@@ -39,10 +39,17 @@ class MonitorTab:
             # Runs come and go, so a name is checked when it is used and not against this page's list.
             self.chosen = gr.Dropdown([], label="Run", allow_custom_value=True, scale=4, min_width=280, elem_id="run")
             self._others = gr.Dropdown(
-                [], label="Compare with", multiselect=True, allow_custom_value=True, scale=4, elem_id="others"
+                [],
+                label="Compare with",
+                multiselect=True,
+                max_choices=_MOST_OVERLAID,
+                allow_custom_value=True,
+                scale=4,
+                elem_id="others",
             )
             self._stop = gr.Button("Stop", variant="stop", visible=False, scale=0, min_width=96, elem_id="stop-run")
             self._resume = gr.Button("Resume", variant="primary", visible=False, scale=0, min_width=96)
+            self.train_further = gr.Button("Train further", visible=False, scale=0, min_width=130)
             self._refresh = gr.Button("Refresh", scale=0, min_width=96)
         self.message = panel(name="monitor-message")
         self._status = panel(name="status")
@@ -62,9 +69,13 @@ class MonitorTab:
                 self.history = HistoryView(state, self.chosen)
         self._seen, self._held = gr.Textbox(label="seen", visible=False), gr.Textbox(label="held", visible=False)
         self._timer = gr.Timer(TICK_SECONDS)
+        self.remembered = [self.chosen, self._others]
         self.controls = [*self._publish.controls, *self.history.controls]
 
-    def wire(self, events: Events, opened: Sequence[Any]) -> None:
+    def wire(self, events: JobEvents, opened: Sequence[Any]) -> None:
+        self.chosen.change(None, outputs=self.message, js="() => ''")
+        self._publish.wire(events)
+        self.history.wire(events)
         panels = [self._status, self.advice, self._curves, self._differences, self._log, self._results]
         inputs = [self.chosen, self._others, self._seen, self._held]
         # One listener for every cause, taken in turn, so that a slow reply about one run never lands on another.
@@ -85,10 +96,11 @@ class MonitorTab:
                 *panels,
                 self._stop,
                 self._resume,
+                self.train_further,
                 self.history.table,
                 self.history.share,
             ],
-            js=f"(run, others, seen) => [run, others, seen, {curves.HELD}]",
+            js=f"(run, others, seen) => [run || window.gymdeck.restoring('Run'), others, seen, {curves.HELD}]",
             trigger_mode="always_last",
             queue=False,
             frequent=True,
@@ -98,13 +110,10 @@ class MonitorTab:
             [self._resume.click],
             self.resume,
             Who.OWNER,
-            inputs=[self.chosen, *self.history.resume_inputs],
+            inputs=self.history.resume_inputs,
             errors=self.message,
         )
-        self.chosen.change(None, outputs=self.message, js="() => ''")
-        self._episodes.wire(events, self._episodes_tab.select, self._refresh.click)
-        self._publish.wire(events)
-        self.history.wire(events)
+        self._episodes.wire(events, self._episodes_tab.select, self._refresh.click, self._results.click, self.views)
 
     def tick(self, event: Event) -> Updates:
         everything = self._state.runs.all()
@@ -115,21 +124,26 @@ class MonitorTab:
             name = next((run for run in everything if run.stored_status.live), everything[0]).name
             updates[self.chosen] = gr.update(value=name)
         run = by_name.get(name)
-        others = [by_name.get(str(other)) for other in (event[self._others] or ())[:_MOST_OVERLAID]]
-        shown = [each for each in dict.fromkeys([run, *others]) if each and run and not (each.damage or run.damage)]
+        comparable = [other for other, each in by_name.items() if other != name and not each.damage]
+        asked = [str(other) for other in event[self._others] or ()]
+        others = [other for other in asked if other in comparable][:_MOST_OVERLAID]
+        if others != asked:  # One has been deleted, or has become the chosen run.
+            updates[self._others] = gr.update(value=others)
+        shown = [run, *(by_name[other] for other in others)] if run and not run.damage else []
         visibilities = [Visibility(each, event.viewer) for each in shown]
 
         owned = visibilities[0].run if visibilities and event.viewer.owner else None
         wanted: Updates = {
             self.chosen: gr.update(choices=list(by_name)),
-            self._others: gr.update(choices=[other for other in by_name if other != name]),
+            self._others: gr.update(choices=comparable),
             self._stop: gr.update(visible=bool(owned and owned.status.live)),
             self._resume: gr.update(visible=bool(owned and status.can_resume(owned))),
+            self.train_further: gr.update(visible=bool(owned and status.can_go_on(owned))),
             self._status: status.card(visibilities[0]) if visibilities else self._absent(name, run, event),
             self.advice: status.advice(visibilities[0]) if visibilities else "",
             self._differences: status.differences(visibilities),
             self._log: status.log(visibilities[0]) if visibilities else "",
-            self._results: _results(visibilities[0]) if visibilities else "",
+            self._results: results.view(visibilities) if visibilities else "",
             self.history.table: self.history.rows(everything, name, event.viewer),
             self.history.share: bool(run and is_shared(run)),
         }
@@ -140,7 +154,7 @@ class MonitorTab:
                 updates[component] = updates[component] | value if component in updates else value
         if now != seen:
             updates[self._seen] = json.dumps(now)
-        if (held := _table(event.text(self._held))) and (rows := curves.news(shown, held)):
+        if (held := _table(event.text(self._held))) and (rows := curves.news(visibilities, held)):
             updates[self._curves] = rows
         return updates
 
@@ -161,25 +175,5 @@ class MonitorTab:
     def resume(self, event: Event) -> Updates:
         if not (name := event.text(self.chosen)):
             raise BadInput("Choose a run to resume.")
-        self._state.resume(self._state.run(name), *self.history.resume_options(event))
+        self._state.resume(self._state.run(name), **self.history.resume_options(event))
         return {self.message: ""}
-
-
-def _results(visibility: Visibility) -> str:
-    run = visibility.run
-    if not run.config.eval_episodes:
-        why = "This run has no evaluation: its eval_episodes is 0."
-    else:
-        why = (
-            "The base model's appear as soon as it has been scored." if run.status.live else "The run ended before any."
-        )
-    return results.view(visibility.results(), _addresses(visibility), why)
-
-
-def _addresses(visibility: Visibility) -> Sequence[tuple[str, str]]:
-    addresses = []
-    for name, path in visibility.plots().items():
-        with suppress(OSError):
-            address = f"gymdeck/plots/{quote(visibility.run.name)}/{quote(name)}?{path.stat().st_mtime_ns}"
-            addresses.append((path.stem.replace("_", " "), address))
-    return addresses

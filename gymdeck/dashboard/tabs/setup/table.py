@@ -1,0 +1,133 @@
+"""Setup's boxes for a table: an upload or a dataset on the Hub, its columns, and its reward."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from envs import registry
+from envs.errors import BadInput
+from envs.user import table_spec
+from gymdeck.dashboard.render import note, panel, render
+from gymdeck.dashboard.state import DashboardState
+from gymdeck.dashboard.tabs.setup.kinds import Kind
+from gymdeck.dashboard.visibility import kind_of, short_name
+from gymdeck.dashboard.web.events import Event, Updates, Who
+from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
+
+_GUESS = ("Guess", "")
+_REWARDS = [_GUESS, ("Equals the answer", "exact"), ("Contains the answer", "contains"), ("Same number", "number")]
+_READ_SECONDS = 600
+
+
+class Table(Kind):
+    title = "Table"
+    missing = "Upload a table in Setup, or name a dataset there as dataset:OWNER/NAME."
+
+    def __init__(self, state: DashboardState) -> None:
+        super().__init__(state)
+        with gr.Row(elem_classes="bottom"):
+            self.name = gr.Dropdown(
+                [],
+                value="",
+                label="Table",
+                info="One row for each prompt and its answer: CSV, TSV, JSON, JSONL or Parquet. Or type dataset:OWNER/NAME.",
+                allow_custom_value=True,
+                scale=4,
+                min_width=240,
+            )
+            self._upload = gr.UploadButton("Upload a table", elem_id="upload-table", scale=0, min_width=150)
+        self._message = panel(name="table-message")
+        self._preview = job_panel("table-preview")
+        with gr.Row():
+            rewards = [*_REWARDS, *state.catalogue.rewards]
+            for key, label, choices in (
+                ("prompt", "Prompt column", [_GUESS]),
+                ("answer", "Answer column", [_GUESS]),
+                ("reward", "Reward", rewards),
+            ):
+                self.named_options[key] = gr.Dropdown(
+                    choices, value="", label=label, allow_custom_value=True, min_width=150
+                )
+        with gr.Accordion("More about the table", open=False, elem_classes="fold"):
+            self.named_options["instructions"] = gr.Textbox(
+                label="System prompt", placeholder="Written from the table", lines=2
+            )
+            self._options_box("Other options of the table", table_spec.TableOptions)
+        self._bind(self._message)
+        self.controls = [self._upload]
+
+    def wire(self, events: JobEvents) -> None:
+        super().wire(events)
+        columns = [self.named_options["prompt"], self.named_options["answer"]]
+        events.job(
+            [self.name.change, self.options.blur, *(column.change for column in columns)],
+            self.preview,
+            Who.ANYONE,
+            panel=self._preview,
+            subject=[self.name],
+            inputs=self.bound.inputs,
+            outputs=columns,
+            seconds=_READ_SECONDS,
+        )
+        changed: dict[str, Any] = {"outputs": [self.name], "errors": self._message}
+        events.on([self._upload.upload], self.upload, Who.OWNER, inputs=[self._upload], **changed)
+        events.on([self._preview.click], self.remove, Who.OWNER, **changed)
+
+    def shown(self, event: Event) -> Updates:
+        return {self.name: gr.update(choices=list(self._state.catalogue.tables.all()))}
+
+    def env(self, event: Event) -> str:
+        name = super().env(event)
+        if kind_of(name) != "table":
+            raise BadInput(f"{name!r} is not a table. Upload one, or write a dataset on the Hub as dataset:OWNER/NAME.")
+        return name
+
+    def env_options(self, event: Event) -> dict[str, Any]:
+        options = super().env_options(event)
+        if isinstance(options.get("reward"), str):
+            functions = self._state.catalogue.rewards
+            options["reward"] = [functions.get(name.strip(), name.strip()) for name in options["reward"].split(",")]
+        return options
+
+    def fill(self, name: str, options: Mapping[str, Any]) -> Updates:
+        names = {spec: name for name, spec in self._state.catalogue.rewards.items()}
+        rewards = [names.get(reward, reward) for reward in options.get("reward") or ()]
+        return super().fill(name, {**options, "reward": rewards})
+
+    def upload(self, event: Event) -> Updates:
+        """Keeps the file even if it cannot be read yet, since an option such as its encoding may mend that."""
+        path, tables = Path(event.text(self._upload)), self._state.catalogue.tables
+        if not table_spec.is_table(path.name):
+            raise BadInput(f"{path.name} is not a table. Save it as one of {', '.join(table_spec.SUFFIXES)}.")
+        name = tables.add(path)
+        return {self.name: gr.update(choices=list(tables.all()), value=name), self._message: ""}
+
+    def remove(self, event: Event) -> Updates:
+        catalogue = self._state.catalogue
+        catalogue.remove(catalogue.tables, event.picked or "")
+        emptied = gr.update(choices=list(catalogue.tables.all()), value="")
+        return {self.name: emptied, self._message: note(f"Removed {event.picked}.", "good")}
+
+    def preview(self, event: Event, job: Job) -> Updates:
+        if not (event.viewer.owner and event.text(self.name)):
+            return {}
+        from envs.user import table
+
+        name = self.env(event)
+        spec, removable = self._state.catalogue.env(name), name in self._state.catalogue.tables.all()
+        job.begin(f"Reading {short_name(name)}")
+        try:
+            found = table.preview(spec, registry.parse_options(table_spec.TableOptions, self.env_options(event)))
+        except BadInput as error:
+            failure = str(error).replace(spec, name)
+            return {self._preview: render("setup", "table", name=name, removable=removable, failure=failure)}
+        choices = gr.update(choices=[_GUESS, *found.columns])
+        return {
+            self._preview: render("setup", "table", name=name, removable=removable, found=found),
+            self.named_options["prompt"]: choices,
+            self.named_options["answer"]: dict(choices),
+        }
