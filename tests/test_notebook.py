@@ -38,6 +38,7 @@ def executed(tmp_path_factory, tiny_model):
     nbformat.validate(notebook)
     cells = {cell.id: cell for cell in notebook.cells}
     flags = f"--model {tiny_model} --steps 2 --groups 1 --warm-start-steps 0 --eval-episodes 2 --max-turns 2"
+    flags += " --group-size 2 --max-new-tokens 6"
     with global_tally() as server:
         cells["settings"].source += f"\nURL = ' {server.url}/docs '\nFLAGS = {flags!r}"
         variables = os.environ | {"PYTHONPATH": f"{folder / 'site'}{os.pathsep}{ROOT}", "CUDA_VISIBLE_DEVICES": ""}

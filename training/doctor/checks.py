@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import gc
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -108,3 +109,4 @@ if __name__ == "__main__":
     faulthandler.enable()
     transformers.logging.disable_progress_bar()
     run(Path(sys.argv[1]), **files.read_json(Path(sys.argv[1], REQUEST)) or {})
+    os._exit(0)  # Unloading torch takes seconds, and everything has been reported.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import re
 import signal
@@ -43,8 +44,13 @@ def rendezvous() -> str | None:
 
 
 def _pipeline(writer: RunWriter, credential: str | None) -> None:
-    from training import pipeline  # Seconds of imports, during which the heartbeat and Stop already work.
+    # The imports take seconds, during which the heartbeat and Stop already work. They make many objects that
+    # are never freed, and not searching those for garbage saves an eighth of the time.
+    gc.disable()
+    from training import pipeline
 
+    gc.freeze()
+    gc.enable()
     pipeline.run(writer, credential)
 
 
