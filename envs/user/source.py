@@ -139,7 +139,7 @@ def _base_of(path: Path, name: str) -> Path | None:
     A file inside a package may import from the package's root, or by the package's name, as it could if installed.
     """
     top, *rest = name.split(".")
-    if _is_sibling(path, top):
+    if top != path.stem and _is_sibling(path, top):
         return path.parent
     for folder in path.parents[:_MAX_PACKAGE_DEPTH]:
         if top in OUR_PACKAGES:
@@ -151,7 +151,7 @@ def _base_of(path: Path, name: str) -> Path | None:
                 return folder.parent
             if (folder / f"{top}.py").is_file() or (folder / top).is_dir():
                 return folder
-    return None
+    return path.parent if _is_sibling(path, top) else None
 
 
 def _is_ours(package: str, module: str) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envs.actions import JsonAction, TaggedText
+from envs.actions import JsonAction, TaggedText, narrowed
 from envs.errors import InvalidAction
 
 seeded = settings(derandomize=True, deadline=None)
@@ -143,3 +143,36 @@ def test_once_a_reply_is_complete_more_text_changes_nothing(case, before, more):
 def test_a_format_that_has_been_used_can_be_sent_to_another_process():
     ANY.parse("{}")
     assert pickle.loads(pickle.dumps(ANY)).parse('{"a": 1}') == {"a": 1}
+
+
+@pytest.mark.parametrize("thinking", ["", "<think>Hm.</think>", "Perhaps <bash>ls</bash>, in <bash> tags.</think>"])
+def test_an_action_may_quote_the_tag_that_ends_thinking(thinking):
+    command, bash = "grep '</think>' log", TaggedText("bash", "command")
+    for reply in (bash.render(command), f"```sh\n{command}\n```", f"Run `{command}`."):
+        assert bash.parse(thinking + reply) == command
+    assert JsonAction({}).parse(f'{thinking}{{"say": "</think> {{}}"}}') == {"say": "</think> {}"}
+
+
+def test_a_whole_float_reaches_an_integer_field_as_an_int():
+    fields = {
+        "a": {"type": "integer"},
+        "b": {"enum": [1, 2]},
+        "c": {"type": "number"},
+        "d": {"items": {"$ref": "#/$defs/n"}},
+    }
+    action_format = JsonAction(
+        {"properties": fields, "$defs": {"n": {"anyOf": [{"type": "null"}, {"type": "integer"}]}}}
+    )
+    action = action_format.parse('{"a": 1e2, "b": 2.0, "c": 1.0, "d": [3.0, null]}')
+    assert action_format.render(action) == '{"a": 100, "b": 2, "c": 1.0, "d": [3, null]}'
+    with pytest.raises(InvalidAction):
+        action_format.parse('{"a": 1.5}')
+
+
+def test_legal_moves_drop_the_branches_of_a_union_that_they_rule_out():
+    def tool(name):
+        return {"properties": {"tool": {"const": name}}}
+
+    union = {"anyOf": [tool("a"), tool("b")]}
+    assert narrowed(union, {"tool": ["b"]}) == {"anyOf": [{"properties": {"tool": {"enum": ["b"]}}}]}
+    assert narrowed(union, {"tool": ["c"]}) == union

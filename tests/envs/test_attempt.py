@@ -57,6 +57,23 @@ def test_the_agent_is_told_why_a_reply_failed():
     assert attempt.act(Reply("<n>1", cut_off=True)).step.observation.startswith("Your reply was cut off")
 
 
+@pytest.mark.parametrize(
+    ("plain", "reply", "played"),
+    [
+        (True, "12", False),
+        (False, "$ 12", False),
+        (True, "<n>12</n> and", True),
+        (True, "```\n12\n``` and", True),
+        (False, "$ 12\nand", True),
+    ],
+)
+def test_a_reply_that_was_cut_off_is_played_only_if_its_action_is_whole(plain, reply, played):
+    env = Till()
+    env.action_format = TaggedText("n", "number", plain)
+    assert Attempt(env, env.problem(0)).act(reply).step.reward == 12
+    assert Attempt(env, env.problem(0)).act(Reply(reply, cut_off=True)).valid is played
+
+
 def test_the_session_is_closed_at_the_end_and_on_an_error():
     finished = Attempt(Till(), Till().problem(0), max_turns=1)
     finished.act("<n>1</n>")

@@ -39,6 +39,15 @@ def plugins(tmp_path, monkeypatch):
         ("localhost:8000", "url"),
         ("https://example.com/env.py", "url"),
         ("owner/space", "url"),
+        ("localhost:8000/openapi.json", "url"),
+        ("example.com/openapi.json", "url"),
+        ("gym:8000", "url"),
+        ("tickets.csv", "table"),
+        ("my data/rows.JSONL", "table"),
+        ("dataset:owner/name", "table"),
+        ("https://huggingface.co/datasets/owner/name", "table"),
+        ("gym:ALE/Pong-v5", "library"),
+        ("Reasoning_Gym:chain_sum", "library"),
     ],
 )
 def test_a_spec_is_known_by_its_form(spec, kind):
