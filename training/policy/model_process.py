@@ -68,7 +68,10 @@ class ModelProcess:
         on_text: _Listener = None,
         greedy: bool = False,
     ) -> Agent:
-        """`config.model` with the adapter or full weights in `weights`. `on_text` gets a reply as it grows."""
+        """`config.model` with the adapter or full weights in `weights`. `on_text` gets a reply as it grows.
+
+        If `on_text` raises, the reply ends there and the model stays loaded.
+        """
 
         def reply(episodes: Sequence[Episode]) -> list[Reply | None]:
             return self._ask(Request(config, weights, prompt, action_format, greedy, episodes, bool(on_text)), on_text)
@@ -89,9 +92,16 @@ class ModelProcess:
             connection = self._child[1]
             try:
                 connection.send(request)
+                stopped: Exception | None = None
                 while (message := connection.recv())[0] == "text":
-                    if listener:
-                        listener(message[1])
+                    try:
+                        if listener and not stopped:
+                            listener(message[1])
+                    except Exception as error:
+                        if request.action_format is None:  # A load cannot be stopped halfway.
+                            raise
+                        stopped = error
+                        connection.send(None)
             except (EOFError, OSError):
                 self.close()
                 raise GymdeckError(
@@ -102,6 +112,8 @@ class ModelProcess:
                 self.close()  # Its answer is still to come, and would be taken for the next one's.
                 raise
             kind, result, self.loaded = message
+        if stopped:
+            raise stopped
         if kind == "error":
             raise result
         return result

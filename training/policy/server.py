@@ -101,10 +101,17 @@ def _describe(name: str, policy: Policy) -> ModelInfo:
 def main(connection: Connection) -> None:
     transformers.logging.disable_progress_bar()
     host = _Host()
+
+    def say(text: str) -> None:
+        if connection.poll():  # During a request, the parent sends only None, which means stop.
+            raise GymdeckError("The reply was stopped.")
+        connection.send(("text", text))
+
     while True:
-        request = connection.recv()
+        if (request := connection.recv()) is None:
+            continue
         try:
-            answer = "result", host.serve(request, lambda text: connection.send(("text", text)))
+            answer = "result", host.serve(request, say)
         except ConnectionError:
             return
         except GymdeckError as error:
