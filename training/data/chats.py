@@ -28,9 +28,9 @@ def chat_rows(prompt: str, record: Mapping[str, Any], history: int | None = None
     episode = episode_of(record)
     episode.turns = [turn for turn in episode.turns if turn.valid]
     if history is None or len(episode.turns) <= history + 1:
-        return [{"messages": episode.transcript.messages(prompt)[:-1]}] if episode.turns else []
+        return [{"messages": _messages(prompt, episode.transcript)[:-1]}] if episode.turns else []
     return [
-        {"prompt": shown(episode, history, index).messages(prompt), "completion": _as_message(turn.reply.text)}
+        {"prompt": _messages(prompt, shown(episode, history, index)), "completion": _as_message(turn.reply.text)}
         for index, turn in enumerate(episode.turns)
     ]
 
@@ -41,12 +41,17 @@ def pair_row(prompt: str, transcript: Transcript, rewards: Mapping[str, float]) 
     if rewards[best] - rewards[worst] <= _TIE:
         return None
     return {
-        "prompt": transcript.messages(prompt),
+        "prompt": _messages(prompt, transcript),
         "chosen": _as_message(best),
         "rejected": _as_message(worst),
         "chosen_reward": float(rewards[best]),
         "rejected_reward": float(rewards[worst]),
     }
+
+
+def _messages(prompt: str, transcript: Transcript) -> list[dict[str, str]]:
+    """An environment with no prompt has no system message, here as in training."""
+    return [message for message in transcript.messages(prompt) if prompt or message["role"] != "system"]
 
 
 def _as_message(reply: str) -> list[dict[str, str]]:

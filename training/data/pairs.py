@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import logging
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import chain, count
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain, count, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
 from envs.attempt import Attempt, scripted_reply
 from envs.core import Environment, Episode, Problem, Script, Transcript, key_of
@@ -22,7 +23,8 @@ from training.runs import Run
 
 _log = logging.getLogger(__name__)
 
-_OUTAGE_WAITS = (0.5, 1.0, 2.0, 4.0, 8.0)
+_State = tuple[Transcript, dict[str, float]]
+"""What an agent has seen, and the reward of each reply that was sampled there."""
 
 
 def pairs_from_env(
@@ -52,25 +54,15 @@ def pairs_from_env(
     names = [agent or ("expert" if "expert" in env.scripts else "random"), *[agent or "random"] * (group_size - 1)]
     scripts = [env.scripts[name] for name in names]
     states = found = alike = 0
-    waits = iter(_OUTAGE_WAITS)
-    for number in count():
-        # Consecutive seeds walk through the tasks, and small ones suit every server.
-        problem = env.problem(key_of("pairs", seed) % 1_000_000 + number, "train", level, task)
-        try:
-            for transcript, rewards in _states(env, problem, scripts, key_of(seed, number)):
-                states, alike, waits = states + 1, alike + (len(rewards) == 1), iter(_OUTAGE_WAITS)
-                if pair := pair_row(env.prompt, transcript, rewards):
-                    found += 1
-                    yield pair
-                if states == max_steps:
-                    break
-        except Outage as outage:
-            if (wait := next(waits, None)) is None:
-                raise
-            _log.warning("%s Going on with another problem.", outage)
-            time.sleep(min(outage.retry_after or wait, 60))
-        if states == max_steps:
-            break
+    # Consecutive seeds walk through the tasks, and small ones suit every server.
+    problems = (env.problem(key_of("pairs", seed) % 1_000_000 + number, "train", level, task) for number in count())
+    episodes = (_states(env, problem, scripts, key_of(seed, number)) for number, problem in enumerate(problems))
+    with closing(_through_outages(episodes)) as visited:
+        for transcript, rewards in islice(visited, max_steps):
+            states, alike = states + 1, alike + (len(rewards) == 1)
+            if pair := pair_row(env.prompt, transcript, rewards):
+                found += 1
+                yield pair
     if not found:
         cause = (
             "every sample was the same action. Choose another agent"
@@ -81,9 +73,31 @@ def pairs_from_env(
         raise GymdeckError(f"No pairs: in all {states} states, {cause}.")
 
 
-def _states(
-    env: Environment, problem: Problem, scripts: Sequence[Script], key: int
-) -> Iterator[tuple[Transcript, dict[str, float]]]:
+def _through_outages(episodes: Iterator[Generator[_State]]) -> Generator[_State]:
+    """The states of one episode after another. An episode that an outage ends is left for the next one."""
+    episode = next(episodes)
+
+    def next_state() -> _State:
+        nonlocal episode
+        while (state := next(episode, None)) is None:
+            episode = next(episodes)
+        return state
+
+    def wait(retry: RetryCallState) -> float:
+        outage = retry.outcome.exception() if retry.outcome else None
+        assert isinstance(outage, Outage)
+        _log.warning("%s Going on with another problem.", outage)
+        return min(outage.retry_after or 0.25 * 2**retry.attempt_number, 60)
+
+    retrying = Retrying(retry=retry_if_exception_type(Outage), wait=wait, stop=stop_after_attempt(6), reraise=True)
+    try:
+        while True:
+            yield retrying(next_state)
+    finally:
+        episode.close()
+
+
+def _states(env: Environment, problem: Problem, scripts: Sequence[Script], key: int) -> Generator[_State]:
     """Each state of one episode, with the reward of each reply sampled in it. It advances with the best."""
     if env.simulates:
         with Attempt(env, problem) as attempt:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,8 @@ def adapter_base(folder: Path) -> str:
     return adapter_config(folder).get("base_model_name_or_path") or ""
 
 
-def weight_names(folder: Path) -> list[str]:
-    """The keys of the adapter's weights, or BadInput if they cannot be read."""
+def weight_shapes(folder: Path) -> dict[str, list[int]]:
+    """The shape of each of the adapter's weights, or BadInput if they cannot be read."""
     if not (folder / WEIGHTS).is_file():
         if (folder / "adapter_model.bin").is_file():
             raise BadInput(
@@ -41,7 +42,7 @@ def weight_names(folder: Path) -> list[str]:
         raise BadInput(f"{folder} has no {WEIGHTS}. Choose a run's adapter or checkpoint folder.")
     try:
         with safe_open(folder / WEIGHTS, "numpy") as weights:
-            return list(weights.keys())
+            return {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
     except (OSError, SafetensorError):
         raise BadInput(f"The adapter in {folder} is damaged: {WEIGHTS} cannot be read. Copy it again.") from None
 
@@ -56,12 +57,12 @@ def check_usable(folder: Path) -> None:
     elif config.get("task_type") not in (None, "CAUSAL_LM"):
         kind = f"was trained for the task {config['task_type']}, and does not generate text"
     else:
-        weight_names(folder)
+        weight_shapes(folder)
         return
     raise BadInput(f"The adapter in {folder} {kind}. Choose a LoRA adapter for text generation.")
 
 
-def lora_layers(names: list[str]) -> set[str]:
+def lora_layers(names: Iterable[str]) -> set[str]:
     """The full names of the layers that have LoRA weights among the keys `names`."""
     return {found[1] for name in names if (found := re.match(r"(?:base_model\.model\.)?(.+?)\.lora_", name))}
 
@@ -72,11 +73,17 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
         return {}
     check_usable(folder)
     config = adapter_config(folder)
-    targets = sorted({layer.rpartition(".")[2] for layer in lora_layers(weight_names(folder))})
+    targets = sorted({layer.rpartition(".")[2] for layer in lora_layers(weight_shapes(folder))})
     if not targets:
         return {}
     alpha = max(1, round(config.get("lora_alpha", 8)))
     return {"lora_rank": config.get("r", 8), "lora_alpha": alpha, "lora_targets": tuple(targets)}
+
+
+def embedding_rows(folder: Path) -> int | None:
+    """The size of the vocabulary, where the adapter holds embeddings of its own."""
+    embedding = re.compile(r"\.(embed_tokens|wte|lm_head)\.((?!lora_)\w+\.)*weight$")
+    return max((shape[0] for name, shape in weight_shapes(folder).items() if embedding.search(name)), default=None)
 
 
 def leaves_base_alone(folder: Path) -> bool:
@@ -85,7 +92,7 @@ def leaves_base_alone(folder: Path) -> bool:
     return (
         config.get("init_lora_weights", True) in (True, False, "gaussian")
         and not config.get("layer_replication")
-        and all(".lora_" in name for name in weight_names(folder))
+        and all(".lora_" in name for name in weight_shapes(folder))
     )
 
 

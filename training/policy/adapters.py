@@ -49,7 +49,7 @@ def attach(model: Any, folder: Path, tokens: int, trained: bool = True) -> tuple
     try:
         config = PeftConfig.from_pretrained(str(folder))
         config.inference_mode, config.task_type = False, "CAUSAL_LM"
-        if weights.keys() != {_SLOTS.sub("", name) for name in adapter_files.weight_names(folder)}:
+        if weights.keys() != {_SLOTS.sub("", name) for name in adapter_files.weight_shapes(folder)}:
             rename.config(config, list(weights))
         if isinstance(config, LoraConfig) and config.init_lora_weights is False:
             config.init_lora_weights = True

@@ -1,4 +1,4 @@
-"""The model card, and the report that lies beside it."""
+"""The model card with the files that it refers to, and its results as a section for another README."""
 
 from __future__ import annotations
 
@@ -12,13 +12,24 @@ from typing import Any
 import yaml
 
 from training import hub_client, report
-from training.publish.snippet import snippet, template_in
+from training.policy.adapter_files import embedding_rows, template_in
+from training.publish.exported import write_player
+from training.publish.snippet import next_turn, snippet
 from training.publish.weights import Weights
 from training.report import markdown, privacy
 from training.report.markdown import plain, section
+from training.report.model import Results
 from training.runs import Run, files
 
-_CHARTS = ("fix_rate_comparison", "reward_comparison", "bugs_comparison", "coverage_comparison", "reward_curve")
+_CHARTS = (
+    "validation_fix_rate",
+    "validation_reward",
+    "fix_rate_comparison",
+    "reward_comparison",
+    "bugs_comparison",
+    "coverage_comparison",
+    "reward_curve",
+)
 _NOT_FOR_READERS = ("push_to", "push_public", "pause_space", "report_to", "wandb_project", "wandb_run_name")
 
 
@@ -37,20 +48,20 @@ def _licence(base: str) -> dict[str, str]:
     return {key: str(value) for key, value in fields.items()}
 
 
-def _introduction(weights: Weights, adapter: bool, licence: Mapping[str, str], results: Mapping[str, Any]) -> str:
+def _introduction(weights: Weights, adapter: bool, licence: Mapping[str, str], results: Results) -> str:
     base = plain(privacy.without_folder(weights.base))
     if re.fullmatch(hub_client.REPO, weights.base):
         base = f"[{base}](https://huggingface.co/{weights.base})"
     terms = licence.get("license_name") or licence.get("license")
     sentences = [
         f"{'A LoRA adapter for' if adapter else 'A fine-tuned'} {base}, trained with Gymdeck in the environment "
-        f"{plain(results['environment'])}.",
+        f"{plain(results.environment)}.",
         f"The base model's licence is {plain(terms)}." if terms else "See the base model for its licence.",
     ]
-    if privacy.without_folder(weights.base) != results["training_args"]["model"]:
+    if privacy.without_folder(weights.base) != results.training_args["model"]:
         sentences.append("Training went on from an earlier adapter, which the results call the base model.")
-    if weights.step is not None:
-        sentences.append(f"This is the checkpoint at step {weights.step} of a run that had not finished.")
+    if weights.unfinished:
+        sentences.append(f"The run had not finished, so these are not its final weights ({weights.unfinished}).")
     return " ".join(sentences)
 
 
@@ -62,38 +73,66 @@ def _usage(run: Run, weights: Weights, where: str, base: str | None, warmed: boo
     observation = next(iter(environment.get("examples") or ()), "The environment's first observation")
     # Training stops a reply at its closing tag, so only a warm start teaches the model to end its turn there.
     stop = f"</{action_format['tag']}>" if "tag" in action_format and not warmed else None
-    code = snippet(config, where, base, template_in(weights.folder), environment.get("prompt", ""), observation, stop)
-    after = "Send the reply to the environment, add it and the next observation to `messages`, and generate again."
+    template, vocabulary = template_in(weights.folder), embedding_rows(weights.folder) if base else None
+    code = snippet(config, where, base, template, environment.get("prompt", ""), observation, stop, vocabulary)
+    after = next_turn(config)
     if config.grammar and "schema" in action_format:
         after += " Training and the scores above decoded under the action's JSON schema, which this example does not."
-    return ["The prompt is the one used in training.", f"```python\n{code}\n```", after]
+    start = "" if server else " `gymdeck serve` puts a local environment at a URL."
+    return [
+        "With Gymdeck installed, `play.py` in this folder plays whole episodes against the environment's server, "
+        f"under the settings that the model was scored with.{start}",
+        "```sh\npython play.py URL 3\n```",
+        "This writes one reply with transformers alone. The prompt is the one used in training.",
+        f"```python\n{code}\n```",
+        after,
+    ]
+
+
+def _results(results: Results, readme: Path, plots: Path) -> list[str]:
+    """The verdict, the scores and the charts in `plots`, for the file `readme`."""
+    charts = {name: path for name in _CHARTS if (path := plots / f"{name}.png").exists()}
+    return [
+        "## Results",
+        plain(results.verdict),
+        *filter(None, [plain(results.decoding)]),
+        *markdown.scores_section(results),
+        *markdown.differences_section(results),
+        *(f"![{name.replace('_', ' ')}]({path.relative_to(readme.parent)})" for name, path in charts.items()),
+    ]
+
+
+def write_section(results: Results, folder: Path) -> None:
+    """README.md in a report's `folder`: a section to paste into a project's own README, beside plots/."""
+    readme = folder / "README.md"
+    trained = f"{plain(results.training_args['model'])} was trained with Gymdeck on {plain(results.environment)}."
+    heading, *rest = _results(results, readme, folder / "plots")
+    caveats = ["\n".join(f"- {plain(caveat)}" for caveat in results.caveats)] if results.caveats else []
+    blocks = [heading, f"{trained} {markdown.training_sentence(results)}", *rest, *caveats]
+    readme.write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
 
 
 def write_card(run: Run, weights: Weights, folder: Path, where: str, base: str | None) -> None:
-    """README.md and metrics/ in `folder`. The example loads `where`: an adapter for `base`, or else whole weights."""
+    """README.md, metrics/ and play.py in `folder`. The example loads `where`, an adapter if `base` is given."""
+    write_player(run.config, folder)
     results = report.write_to(run, folder / "metrics", charts=True, notices=False)
     licence = _licence(weights.base)
     header: dict[str, Any] = {"library_name": "peft" if base else "transformers", "pipeline_tag": "text-generation"}
     if re.fullmatch(hub_client.REPO, weights.base):
         header |= {"base_model": weights.base, "base_model_relation": "adapter" if base else "finetune"}
     header |= licence | {"tags": ["gymdeck", "grpo", "trl", "reinforcement-learning", "agent"]}
-    charts = [name for name in _CHARTS if (folder / "metrics" / "plots" / f"{name}.png").exists()]
-    settings = {key: value for key, value in results["training_args"].items() if key not in _NOT_FOR_READERS}
+    settings = {key: value for key, value in results.training_args.items() if key not in _NOT_FOR_READERS}
     rows = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in settings.items())
     versions = (files.read_json(run.path / files.CONFIG) or {}).get("versions") or {}
     blocks = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        f"# {plain(Path(weights.base).name)} on {plain(results['environment'])}",
+        f"# {plain(Path(weights.base).name)} on {plain(results.environment)}",
         _introduction(weights, base is not None, licence, results),
-        "## Results",
-        plain(results["verdict"]),
-        *filter(None, [plain(results.get("decoding", ""))]),
-        *markdown.scores_section(results),
-        *markdown.differences_section(results),
-        *(f"![{name.replace('_', ' ')}](metrics/plots/{name}.png)" for name in charts),
+        *_results(results, folder / "README.md", folder / "metrics" / "plots"),
         *markdown.breakdown_section(results),
+        *markdown.failures_section(results),
         *section("## Limits", markdown.notes_section(results)),
-        *section("## Use", _usage(run, weights, where, base, results["training"]["warm_start_steps"] > 0)),
+        *section("## Use", _usage(run, weights, where, base, results.training.warm_start_steps > 0)),
         "## Training",
         markdown.training_sentence(results),
         "To repeat the run, save these settings as `config.json` and run `gymdeck train config.json`."

@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,17 +16,18 @@ from envs.errors import BadInput, GymdeckError, unknown
 from training import report
 from training.data.chats import chat_rows
 from training.data.pairs import pairs_from_run
-from training.machine import children
-from training.publish.card import write_card
+from training.publish.card import write_card, write_section
+from training.publish.child import Interrupt, run_script
 from training.publish.weights import weights_of
 from training.report import privacy
 from training.runs import EpisodeEntry, Run, files
+from training.runs.weights import find_weights
 
 EXPORTS: Mapping[str, str] = MappingProxyType(
     {
-        "adapter": "The adapter and tokenizer, with a model card",
+        "adapter": "The adapter and tokenizer, with a model card and a script that plays",
         "merged": "The whole model with the adapter merged in, with a model card",
-        "report": "results.md, results.json and the charts",
+        "report": "results.md, results.json, the charts and a README section",
         "episodes": "Every episode, as JSON lines",
         "sft": "The successful training episodes, as chats to imitate",
         "pairs": "Better and worse replies from training, for DPO",
@@ -43,18 +42,18 @@ class NothingToExport(BadInput):
 
 
 def available(run: Run) -> list[str]:
-    """The parts that the run has the makings of. Quick, so `sft` and `pairs` may yet turn out empty."""
+    """The parts that the run can give. This is a quick look, so `sft` and `pairs` may yet turn out empty."""
     if run.damage:
         return []
-    weights, phases = bool(run.adapter or run.checkpoints), run.episode_phases()
+    weights, phases = find_weights(run) is not None, run.episode_phases()
     has = {"adapter": weights, "merged": weights, "report": True, "episodes": bool(phases)}
     return [part for part in EXPORTS if has.get(part, "grpo" in phases)]
 
 
-def _model(run: Run, merged: bool, draft: Path, target: Path) -> None:
+def _model(run: Run, merged: bool, draft: Path, target: Path, interrupt: Interrupt) -> None:
     weights = weights_of(run)
     if merged and weights.is_adapter:
-        _merge(weights.folder, draft, run.config.precision)
+        _merge(weights.folder, draft, run.config.precision, interrupt)
     else:
         draft.mkdir()
         for file in weights.files():
@@ -62,14 +61,10 @@ def _model(run: Run, merged: bool, draft: Path, target: Path) -> None:
     write_card(run, weights, draft, f"./{target.name}", weights.base if weights.is_adapter and not merged else None)
 
 
-def _merge(adapter: Path, out: Path, precision: str) -> None:
-    # On the CPU, since a live run may need all of the GPU.
-    variables = children.environment("cpu")
-    command = [sys.executable, "-P", "-m", "training.publish.merge", str(adapter), str(out), precision]
-    ended = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if ended.returncode:
-        said = ended.stderr.decode(errors="replace").strip().splitlines()
-        cause = said[-1] if said and ended.returncode > 0 else "It was killed, most likely for lack of memory."
+def _merge(adapter: Path, out: Path, precision: str, interrupt: Interrupt) -> None:
+    status, said = run_script("merge.py", [str(adapter), str(out), precision], interrupt)
+    if status:
+        cause = said if said and status > 0 else "It was killed, most likely for lack of memory."
         raise GymdeckError(f"The weights could not be merged. {cause} The adapter can be exported without merging.")
 
 
@@ -111,9 +106,9 @@ def _rows(run: Run, part: str) -> Iterable[Any]:
             raise NothingToExport(str(cause)) from None
 
 
-def _make(run: Run, part: str, draft: Path, target: Path) -> None:
+def _make(run: Run, part: str, draft: Path, target: Path, interrupt: Interrupt) -> None:
     if part == "report":
-        report.write_to(run, draft, charts=True)
+        write_section(report.write_to(run, draft, charts=True), draft)
     elif part in _DATA:
         server = privacy.server_of(run.config)
         with draft.open("wb") as file:
@@ -121,10 +116,10 @@ def _make(run: Run, part: str, draft: Path, target: Path) -> None:
                 shown = privacy.each_text(row, lambda text: privacy.hide_server(text, server)) if server else row
                 file.write(files.to_json(shown))
     else:
-        _model(run, part == "merged", draft, target)
+        _model(run, part == "merged", draft, target, interrupt)
 
 
-def export(run_path: str | Path, to: str | Path, what: Sequence[str]) -> list[Path]:
+def export(run_path: str | Path, to: str | Path, what: Sequence[str], interrupt: Interrupt = None) -> list[Path]:
     """Writes each part in `what` into the folder `to`, all or none. It replaces only what an export wrote before."""
     run, to = Run(run_path), Path(to).expanduser().absolute()
     if run.damage:
@@ -143,7 +138,9 @@ def export(run_path: str | Path, to: str | Path, what: Sequence[str]) -> list[Pa
         to.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=to) as drafts:
             for part, target in targets.items():
-                _make(run, part, Path(drafts, part), target)
+                _make(run, part, Path(drafts, part), target, interrupt)
+                if interrupt:
+                    interrupt()
             files.write_json(to / _MADE, sorted({*ours, *(target.name for target in targets.values())}))
             for part, target in targets.items():
                 if os.path.lexists(target):

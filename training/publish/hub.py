@@ -12,13 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 from envs.errors import BadInput, GymdeckError
 from training import hub_client
+from training.policy.adapter_files import CONFIG as ADAPTER_CONFIG
 from training.publish.card import write_card
-from training.publish.weights import ADAPTER_CONFIG, Weights, weights_of
+from training.publish.child import Interrupt, run_script
+from training.publish.weights import Weights, weights_of
 from training.report.privacy import without_folder
 from training.runs import Run, files
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
+
+_LEAST_SECONDS = 90.0
+_SLOWEST_BYTES_A_SECOND = 250_000
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ def _named(given: str) -> str:
     try:
         validate_repo_id(repo)
     except ValueError:
-        # Not repeated back: a token pasted into the wrong box would end up in a log.
+        # The name is not repeated, because a token pasted into the wrong box would end up in a log.
         raise BadInput("That is not a Hub repository's name. Write OWNER/NAME, in letters, digits, - _ and .") from None
     if re.search(r"\bhf_[A-Za-z0-9]{20}", repo):
         raise BadInput("That looks like a token, not a repository. Write OWNER/NAME, and put the token in HF_TOKEN.")
@@ -80,7 +85,7 @@ def _admit(api: HfApi, repo: str, private: bool | None) -> tuple[str, list[str]]
     who = _whoami(api)
     repo = repo if "/" in repo else f"{who['name']}/{repo}"
     try:
-        found = api.model_info(repo, timeout=30)
+        found = api.model_info(repo, timeout=10)
     except RepositoryNotFoundError:
         if _may_create(who, owner := repo.split("/")[0]):
             return repo, []
@@ -88,7 +93,7 @@ def _admit(api: HfApi, repo: str, private: bool | None) -> tuple[str, list[str]]
             f"This token, of the account {who['name']}, cannot create repositories under {owner}. "
             f"Check the name. {hub_client.GET_TOKEN}"
         ) from None
-    api.auth_check(repo, write=True)
+    hub_client.get(api, f"api/models/{repo}/auth-check/write")
     if private is not None and bool(found.private) != private:
         now, wanted = ("public", "private") if private else ("private", "public")
         raise BadInput(
@@ -116,10 +121,22 @@ def _staged(run: Run, weights: Weights, repo: str, folder: Path) -> dict[str, Pa
     return {path.name: path for path in weights.files()} | written
 
 
-def push(run_path: str | Path, repo: str, private: bool = True) -> str:
-    """Sends the weights, the card and the report in one commit, and returns the repository's URL."""
-    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+def _upload(plan: Path, size: int, interrupt: Interrupt) -> None:
+    seconds = _LEAST_SECONDS + size / _SLOWEST_BYTES_A_SECOND
+    try:
+        status, said = run_script("upload.py", [str(plan)], interrupt, seconds)
+    except TimeoutError:
+        raise GymdeckError(
+            f"The Hub did not take the push within {seconds:.0f} s. Try again. On a slow line, run `gymdeck export` "
+            "and send the folder with `hf upload`."
+        ) from None
+    if status:  # Only our own messages are passed on, since they never hold the token.
+        known = status in (2, 3)
+        raise (BadInput if status == 2 else GymdeckError)(said if known else "The upload's process died. Try again.")
 
+
+def push(run_path: str | Path, repo: str, private: bool = True, interrupt: Interrupt = None) -> str:
+    """Sends the weights, the card and the report in one commit, and returns the repository's URL."""
     run, repo = Run(run_path), _named(repo)
     if run.damage:
         raise BadInput(run.damage)
@@ -132,10 +149,9 @@ def push(run_path: str | Path, repo: str, private: bool = True) -> str:
     with tempfile.TemporaryDirectory(prefix="gymdeck-push-") as folder:
         sent = _staged(run, weights, repo, Path(folder))
         stale = [name for name in held if name not in sent and re.match(r"metrics/plots/|model.*\.safetensors", name)]
-        with hub_client.connect(f"push to {repo}") as api:
-            api.create_repo(repo, private=private, exist_ok=True)
-            adds, deletes = [CommitOperationAdd(*file) for file in sent.items()], map(CommitOperationDelete, stale)
-            api.create_commit(repo, [*adds, *deletes], commit_message="Add a model trained with Gymdeck")
+        plan = {"repo": repo, "private": private, "add": {name: str(sent[name]) for name in sent}, "delete": stale}
+        files.write_json(Path(folder, ".plan.json"), plan)
+        _upload(Path(folder, ".plan.json"), sum(path.stat().st_size for path in sent.values()), interrupt)
     _forget_failure(run)
     return f"{api.endpoint}/{repo}"
 

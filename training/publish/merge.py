@@ -1,4 +1,4 @@
-"""`python -m training.publish.merge ADAPTER OUT PRECISION`: a process of its own, so that no front end loads torch."""
+"""`python merge.py ADAPTER OUT PRECISION`: a process of its own, so that no front end loads torch."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 
 from envs.errors import GymdeckError
-from training.policy import loading
+from training.policy.adapter_files import check_usable
 
 
 def main(adapter: str, out: str, precision: str) -> None:
     try:
+        check_usable(Path(adapter))  # Importing torch takes seconds, so the files are looked at first.
+        from training.policy import loading
+
         policy = loading.load(adapter, precision, merge=True)
     except GymdeckError as error:
         sys.exit(str(error))

@@ -2,42 +2,52 @@
 
 from __future__ import annotations
 
+import math
 import re
-from pathlib import Path
+from functools import cache
 from typing import Any
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from training.config import RunConfig
-from training.runs import files
+from training.policy.chat import TEMPLATE_DATE, Render, reply_header
 
-_TEMPLATE_DATE = "26 Jul 2024"
 _DTYPES = {"auto": "auto", "float32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def template_in(folder: Path) -> str:
-    path = folder / "chat_template.jinja"
-    if path.is_file():
-        return path.read_text(encoding="utf-8")
-    return str((files.read_json(folder / "tokenizer_config.json") or {}).get("chat_template") or "")
-
-
-def has_system_role(template: str) -> bool:
-    """Rendered here as transformers would, since importing that takes seconds and loads torch."""
+def _renderer(template: str, thinking: bool) -> Render:
+    """Renders as transformers would, since importing that takes seconds and loads torch. A refusal gives no text."""
 
     def refuse(message: str) -> None:
         raise TemplateError(message)
 
-    mark = "SystemPrompt7c1"
-    messages = [{"role": "system", "content": mark}, {"role": "user", "content": "hello"}]
-    names = {"raise_exception": refuse, "strftime_now": str, "bos_token": "", "eos_token": ""}
+    names = {"raise_exception": refuse, "strftime_now": str, "bos_token": "", "eos_token": "", "tools": None}
     source = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)
-    try:
-        compiled = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"]).from_string(source)
-        return mark in compiled.render(messages=messages, add_generation_prompt=True, **names)
-    except (TemplateError, TypeError):
-        return False
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    compiled = cache(jinja.from_string)
+
+    def render(*messages: tuple[str, str]) -> str:
+        chat = [{"role": role, "content": content} for role, content in messages]
+        try:
+            return compiled(source).render(messages=chat, add_generation_prompt=True, enable_thinking=thinking, **names)
+        except (TemplateError, TypeError):
+            return ""
+
+    return render
+
+
+def next_turn(config: RunConfig) -> str:
+    """How the example goes on, under the window that `training.policy.window` gave the model in training."""
+    if config.history == 0:
+        return "Send the reply to the environment, and generate again with the next observation alone."
+    advice = "Send the reply to the environment, add it and the next observation to `messages`, and generate again."
+    if config.history is None or config.history >= (config.max_turns or math.inf) - 1:
+        return advice
+    return (
+        f"{advice} Keep at most {config.history} earlier turn{'s' * (config.history > 1)}: when one more is added, "
+        "drop all but the first observation and that latest turn."
+    )
 
 
 def _literal(text: str) -> str:
@@ -51,18 +61,29 @@ def _arguments(**values: Any) -> str:
 
 
 def snippet(
-    config: RunConfig, where: str, base: str | None, template: str, prompt: str, observation: str, stop: str | None
+    config: RunConfig,
+    where: str,
+    base: str | None,
+    template: str,
+    prompt: str,
+    observation: str,
+    stop: str | None,
+    vocabulary: int | None = None,
 ) -> str:
-    """`where` holds an adapter for `base`, or whole weights if that is None. `stop` is text that ends a reply."""
+    """`where` holds an adapter for `base`, or whole weights if that is None. `stop` is text that ends a reply.
+
+    `vocabulary` is the size of the adapter's own embeddings, if it has any.
+    """
+    render, mark = _renderer(template, config.thinking), "SystemPrompt7c1"
     loading = f"AutoModelForCausalLM.from_pretrained({repr(base) if base else 'name'}"
     loading += _arguments(dtype=_DTYPES[config.precision], device_map="auto") + ")"
     if not prompt:
         messages = '{"role": "user", "content": observation}'
-    elif has_system_role(template):
+    elif mark in render(("system", mark), ("user", "hello")):
         messages = '{"role": "system", "content": prompt}, {"role": "user", "content": observation}'
     else:
         messages = r'{"role": "user", "content": f"{prompt}\n\n{observation}"}'
-    variables = {"enable_thinking": config.thinking, "date_string": _TEMPLATE_DATE}
+    variables = {"enable_thinking": config.thinking, "date_string": TEMPLATE_DATE}
     chat = _arguments(add_generation_prompt=True, **{key: variables[key] for key in variables if key in template})
     # A model's own defaults often cut the tail or penalise repeats. Training did neither.
     sampling = {"do_sample": True, "temperature": config.temperature, "top_k": 0, "top_p": 1.0}
@@ -74,14 +95,15 @@ def snippet(
         f"name = {where!r}",
         "tokenizer = AutoTokenizer.from_pretrained(name)",
         f"model = {loading}",
+        *([f"model.resize_token_embeddings({vocabulary})"] if vocabulary else []),
         *(["model = PeftModel.from_pretrained(model, name)"] if base else []),
         "",
         *([f"prompt = {_literal(prompt)}"] if prompt else []),
         f"observation = {_literal(observation)}",
         f"messages = [{messages}]",
-        "inputs = tokenizer.apply_chat_template(",
-        f"    messages{chat}, return_tensors='pt'",
-        ").to(model.device)",
+        f"text = tokenizer.apply_chat_template(messages, tokenize=False{chat})",
+        *([f"text += {header!r}"] if (header := reply_header(render)) else []),
+        "inputs = tokenizer(text, add_special_tokens=False, return_tensors='pt').to(model.device)",
         "output = model.generate(",
         f"    **inputs, max_new_tokens={config.max_new_tokens or 256}{decoding},",
         *([f"    stop_strings=[{stop!r}], tokenizer=tokenizer,"] if stop else []),

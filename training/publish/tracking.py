@@ -10,7 +10,7 @@ from typing import Any
 
 from envs.errors import BadInput, GymdeckError, unknown
 from training.report import privacy
-from training.report.scores import agents_in
+from training.report.model import agents_in, read_results
 from training.runs import RunWriter
 
 _log = logging.getLogger(__name__)
@@ -57,13 +57,15 @@ def _start(writer: RunWriter) -> Any:
 def _log_results(tracked: Any, writer: RunWriter) -> None:
     import wandb
 
-    results, logged = writer.run.results or {}, {}
-    for agent, scores in agents_in(results).items():
-        means = {name: value for name, value in scores["all"].items() if isinstance(value, int | float)}
-        tracked.summary.update({f"test/{agent}/{name}": value for name, value in means.items()})
-    if rows := results.get("comparisons"):
-        tracked.summary["verdict"] = results["verdict"]
-        logged["test/comparisons"] = wandb.Table(list(_COMPARISON), [[row[key] for key in _COMPARISON] for row in rows])
+    results, logged = read_results(writer.run.results), {}
+    for agent in agents_in(results):
+        overall = agent.overall.model_dump(exclude_unset=True)
+        means = {name: value for name, value in overall.items() if isinstance(value, int | float)}
+        tracked.summary.update({f"test/{agent.key}/{name}": value for name, value in means.items()})
+    if results and results.comparisons:
+        tracked.summary["verdict"] = results.verdict
+        rows = [[getattr(row, key) for key in _COMPARISON] for row in results.comparisons]
+        logged["test/comparisons"] = wandb.Table(list(_COMPARISON), rows)
     charts = {f"charts/{path.stem}": wandb.Image(str(path)) for path in sorted(writer.path.glob("metrics/plots/*.png"))}
     if logged or charts:
         tracked.log(logged | charts)

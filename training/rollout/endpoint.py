@@ -242,7 +242,8 @@ class EndpointAgent:
         replies = tuple(after_thinking(reply).strip() or "..." for reply in seen.replies)  # Some refuse empty ones.
         messages = Transcript(seen.observations, replies).messages(self._prompt)
         if not forms["system"]:
-            messages[:2] = [{"role": "user", "content": f"{self._prompt}\n\n{seen.observations[0]}".lstrip()}]
+            first = "\n\n".join(filter(None, [self._prompt, seen.observations[0]]))
+            messages[:2] = [{"role": "user", "content": first}]
         for message in messages:
             message["content"] = message["content"].encode(errors="replace").decode()
         response_format: dict[str, Any] = {"type": forms["format"]}

@@ -8,7 +8,7 @@ from envs.errors import BadInput
 from tests.training.parts import AnyText, trainable
 from tests.training.running import prepared
 from training.config import RunConfig
-from training.evaluation.scoring import score_agent
+from training.evaluation.scoring import Request, evaluate
 from training.policy.agent import ModelAgent
 from training.policy.engine import Engine
 from training.policy.model_process import ModelProcess
@@ -42,10 +42,14 @@ def test_one_process_answers_as_the_base_model_or_an_adapter_and_survives_bad_in
 
 def test_any_agent_can_be_scored_but_never_the_base_model_in_place_of_a_run(tiny_model, tmp_path):
     env = registry.load("payments")
-    expert = score_agent(env, "expert", 6, level=0)
-    assert (expert["fix_rate"], expert["episodes"], expert["split"]) == (1, 6, "test")
-    assert score_agent(env, tiny_model, 6, level=0)["reward"] < expert["reward"]
+
+    def played(name):
+        return evaluate(env, Request([name], 6, level=0, baselines=False)).played[name]
+
+    expert = played("expert")
+    assert [(episode.fixed, episode.problem.split) for episode in expert] == [(True, "test")] * 6
+    assert sum(episode.reward for episode in played(tiny_model)) < sum(episode.reward for episode in expert)
     with pytest.raises(BadInput, match="Did you mean 'expert'"):
-        score_agent(env, "expret", 6)
+        played("expret")
     with pytest.raises(BadInput, match="no trained weights"):
-        score_agent(env, str(prepared(tmp_path, tiny_model).path), 6)
+        played(str(prepared(tmp_path, tiny_model).path))

@@ -10,14 +10,12 @@ from training.runs import RunWriter
 
 @pytest.fixture
 def hub(monkeypatch):
-    from huggingface_hub import constants
-
     with ModelHub() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)  # The variable is read once, on import.
         yield server
+        server.released.set()
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 
 from tests.training.workers import hub
 
@@ -13,8 +14,9 @@ class ModelHub(hub.Hub):
         super().__init__()
         self.who = {"name": "me", "orgs": [], "auth": {"accessToken": {"role": "write"}}}
         self.failures = {}
-        """For paths that hold a key: the status to answer with, or None to drop the connection."""
+        """For paths that hold a key: the status to answer with, or None to drop the connection, or "hang"."""
         self.blobs = {}
+        self.hanging, self.released = threading.Event(), threading.Event()
 
         class Handler(self.RequestHandlerClass):
             def do_PUT(self):
@@ -28,7 +30,10 @@ class ModelHub(hub.Hub):
     def answer(self, method, path, body):
         for words, status in self.failures.items():
             if words in path:
-                if status is None:
+                if status == "hang":
+                    self.hanging.set()
+                    self.released.wait()
+                if status in (None, "hang"):
                     raise ConnectionAbortedError
                 return status, {"error": f"Refused, for {TOKEN}"}
         if path == "/api/whoami-v2":

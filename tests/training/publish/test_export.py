@@ -1,14 +1,23 @@
 import json
 import re
+import runpy
 
 import pytest
 
+from envs import registry
 from envs.core import Reply, Step, Turn
 from envs.errors import BadInput, GymdeckError
 from gymdeck.cli import main
+from tests.envs.serve.serving import served
 from tests.training.report.made_up import PROMPT, empty_run, episode, lost, score
-from training.data.examples import read_examples
+from training.data.examples import read_data
+from training.policy import loading
+from training.policy.agent import ModelAgent
+from training.policy.engine import Engine
 from training.publish import EXPORTS, available, export
+from training.report.markdown import plain
+from training.rollout import play
+from training.rollout.problems import evaluation_problems
 
 
 def rows_of(path):
@@ -27,7 +36,12 @@ def test_every_part_is_exported_and_merged_weights_compute_what_the_adapter_does
     out = tmp_path / "run-export"
     assert len(rows_of(out / "episodes.jsonl")) == len(finished.run.episodes())
     assert (out / "report" / "plots" / "reward_comparison.png").exists()
-    assert read_examples(out / "sft.jsonl", "sft") and read_examples(out / "pairs.jsonl", "dpo")
+    verdict = json.loads((out / "report" / "results.json").read_text())["verdict"]
+    section = (out / "report" / "README.md").read_text()
+    charts = re.findall(r"!\[.*?\]\((.*?)\)", section)
+    assert section.startswith("## Results") and plain(verdict) in section
+    assert charts and all((out / "report" / chart).is_file() for chart in charts)
+    assert [read_data(out / name).source for name in ("sft.jsonl", "pairs.jsonl")] == ["sft", "dpo"]
     assert not [path for path in out.rglob("*") if path.is_file() and b"example.test" in path.read_bytes()]
 
     monkeypatch.chdir(out)
@@ -39,6 +53,20 @@ def test_every_part_is_exported_and_merged_weights_compute_what_the_adapter_does
     torch.testing.assert_close(merged["model"](**merged["inputs"]).logits, wanted, atol=1e-3, rtol=1e-3)
     with adapter["model"].disable_adapter():
         assert (adapter["model"](**adapter["inputs"]).logits - wanted).abs().max() > 0.1
+
+
+def test_the_exported_script_plays_a_server_as_the_run_would(finished, tmp_path, no_charts, monkeypatch, capsys):
+    finished.update_config(finished.config.model_copy(update={"history": 0, "max_turns": 2, "levels": (1,)}))
+    (folder,) = export(finished.path, tmp_path / "out", ["adapter"])
+    with served(env := registry.load("payments")) as url:
+        monkeypatch.setattr("sys.argv", ["play.py", url, "2"])
+        runpy.run_path(folder / "play.py", run_name="__main__")
+        engine = Engine(loading.load(str(finished.path / "adapter")))
+        agent = ModelAgent(engine, finished.config, env.prompt, env.action_format)
+        expected = play(env, agent, evaluation_problems(env, "test", [1], None, 2, 0), max_turns=2)
+    printed = capsys.readouterr().out
+    assert re.findall("^> (.*)", printed, re.MULTILINE) == [turn.reply.text for one in expected for turn in one.turns]
+    assert re.findall(r"Reward: (\S+)\. ", printed) == [str(one.reward) for one in expected]
 
 
 def test_sft_data_is_the_clean_successes_of_training_once_each(tmp_path):

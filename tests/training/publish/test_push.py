@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 
+import psutil
 import pytest
 import yaml
 
@@ -26,7 +27,7 @@ def test_a_push_sends_weights_card_and_charts_to_a_private_repository(hub, finis
     assert capsys.readouterr().out == f"{hub.url}/me/agent\n" and not hub.public
     sent = hub.repos["me/agent"]
     assert sent["adapter_model.safetensors"] == (finished.path / "adapter" / "adapter_model.safetensors").read_bytes()
-    assert {"tokenizer.json", "chat_template.jinja", "metrics/results.json"} < set(sent)
+    assert {"tokenizer.json", "chat_template.jinja", "metrics/results.json", "play.py", "gymdeck.json"} < set(sent)
     card = sent["README.md"].decode()
     header = yaml.safe_load(card.split("---")[1])
     assert (header["base_model"], header["license"], header["library_name"]) == ("maker/small", "other", "peft")
@@ -63,6 +64,21 @@ def test_a_failed_push_leaves_the_run_finished_and_can_be_repeated(hub, finished
     push(finished.path, "me/agent")
     assert "adapter_model.safetensors" in hub.repos["me/agent"]
     assert finished.run.status.state == "finished" and list(finished.run.notices) == ["slow"]
+
+
+def test_a_push_to_a_hub_that_hangs_can_be_cancelled_and_has_a_time_limit(hub, finished, no_charts, monkeypatch):
+    def cancel():
+        if hub.hanging.is_set():
+            raise InterruptedError
+
+    hub.failures, before = {"/repos/create": "hang"}, psutil.Process().children()
+    with pytest.raises(InterruptedError):
+        push(finished.path, "me/agent", interrupt=cancel)
+    monkeypatch.setattr("training.publish.hub._LEAST_SECONDS", 0)
+    monkeypatch.setattr("training.publish.hub._SLOWEST_BYTES_A_SECOND", 10**9)
+    with pytest.raises(GymdeckError, match="did not take the push within"):
+        push(finished.path, "me/agent")
+    assert set(psutil.Process().children()) <= set(before) and hub.repos == {}
 
 
 def test_a_second_push_drops_old_charts_and_keeps_other_files(hub, finished, no_charts):

@@ -9,7 +9,7 @@ from tests.training.report.made_up import PROMPT, empty_run
 from training.config import RunConfig
 from training.policy.chat import Chat
 from training.publish import export
-from training.publish.snippet import snippet
+from training.publish.snippet import next_turn, snippet
 from training.runs.records import WarmStartRow
 
 AWKWARD = "Use \"quotes\", 'more', a \\ and\n```python\nfences\n```\né \x1b"
@@ -19,7 +19,9 @@ def code_in(folder):
     return re.search(r"^```python\n(.*?)^```", (folder / "README.md").read_text(), re.DOTALL | re.MULTILINE)[1]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "llama3_2", "gemma", "gemma3", "phi3", "qwen3_training"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen2_5", "llama3_2", "gemma", "gemma3", "phi3", "qwen3_training", "inkling"]
+)
 @pytest.mark.parametrize("prompt", [AWKWARD, ""])
 def test_the_example_builds_the_tokens_that_training_used(name, prompt):
     template = (files("trl") / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
@@ -29,6 +31,13 @@ def test_the_example_builds_the_tokens_that_training_used(name, prompt):
     names = {"tokenizer": tokenizer}
     exec(code[code.index("(model, name)") + 13 : code.index(".to(model.device)")], names)
     assert tuple(names["inputs"]["input_ids"][0].tolist()) == Chat(tokenizer).opening(prompt, "The disk\nis full.")
+
+
+@pytest.mark.parametrize(
+    ("history", "words"), [(None, "generate again.$"), (0, "next observation alone"), (2, "at most 2 earlier turns")]
+)
+def test_the_example_goes_on_under_the_runs_window(history, words):
+    assert re.search(words, next_turn(RunConfig(history=history, max_turns=8)))
 
 
 def test_without_a_warm_start_the_example_stops_at_the_closing_tag_as_training_did(finished, tmp_path, no_charts):
