@@ -154,13 +154,13 @@ def unbroken(config: RunConfig, folder: Path) -> Run:
         _wait(run, lambda: False, pause=0.1)
     finally:
         stop(run, wait=True)
-    moved = sum(bool(row.grad_norm) for row in run.steps())
-    _require(moved > config.steps / 2, "the weights hardly move, so equal weights would prove nothing")
     return run
 
 
 def break_run(config: RunConfig, folder: Path, plan: Sequence[str], reference: Run, rng: random.Random) -> list[Kill]:
     """One run, killed and resumed once for each entry of `plan` that it lasts for. Raises if anything is amiss."""
+    moved = sum(bool(row.grad_norm) for row in reference.steps())
+    _require(moved > config.steps / 2, "the weights hardly move, so equal weights would prove nothing")
     run, kills = start(config, out=folder), list[Kill]()
     try:
         for kind in plan:

@@ -12,7 +12,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     from training.workers.control import CHANGEABLE_ON_RESUME
 
     add_run_argument(parser)
-    parser.add_argument("--env-changed", action="store_true", help="Go on although the environment's file was edited")
+    parser.add_argument(
+        "--env-changed", action="store_true", help="Go on although the environment's file or server has changed"
+    )
     add_setting_flags(parser, CHANGEABLE_ON_RESUME)
 
 

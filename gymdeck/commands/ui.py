@@ -39,6 +39,12 @@ def run(args: argparse.Namespace) -> int:
     from gymdeck.dashboard import launch
 
     launch(
-        host=args.host, port=args.port, runs=args.runs, envs=tuple(args.env), open_browser=args.open, share=args.share
+        host=args.host,
+        port=args.port,
+        runs=args.runs,
+        envs=tuple(args.env),
+        open_browser=args.open,
+        share=args.share,
+        rewards=tuple(args.reward),
     )
     return 0

@@ -168,16 +168,27 @@ def resume(
 
 def _check_source(run: Run, env_changed: bool) -> None:
     record = run.environment or {}
-    current = record.get("source_hash") and registry.source_hash(run.config.env, run.config.env_options)
-    if not current or current == record["source_hash"]:
+    if not record.get("source_hash"):
         return
+    if registry.stored_kind(run.config.env) == "url":
+        # Only the worker contacts a server. It refuses one that has changed, unless the recorded hash is cleared.
+        if not env_changed:
+            return
+        current, change = None, "The server changed"
+    else:
+        current, change = (
+            registry.source_hash(run.config.env, run.config.env_options),
+            "The environment's file was edited",
+        )
+        if current in (None, record["source_hash"]):
+            return
     if not env_changed:
         raise BadInput(
             f"{run.config.env} has changed since this run began, so its curves and scores would mix two environments. "
             f"Start a new run, or go on anyway: gymdeck resume {run.path} --env-changed"
         )
     files.write_json(run.path / "environment.json", record | {"source_hash": current})
-    notice = f"The environment's file was edited after step {run.status.step}. Earlier scores are from the old one."
+    notice = f"{change} after step {run.status.step}. Earlier scores are from the old one."
     files.write_json(run.path / files.NOTICES, run.notices | {"env_changed": notice})
 
 

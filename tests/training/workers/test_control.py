@@ -293,6 +293,15 @@ def test_resuming_after_the_environment_file_changed_needs_a_flag(tmp_path, root
     assert "edited" in writer.run.notices["env_changed"]
 
 
+def test_a_changed_server_is_accepted_only_with_the_flag(root):
+    writer = writer_at(root / "remote", env="http://127.0.0.1:8123")
+    writer.write_json("environment.json", {"source_hash": "old"})
+    control._check_source(writer.run, env_changed=False)
+    assert writer.run.environment["source_hash"] == "old" and not writer.run.notices
+    control._check_source(writer.run, env_changed=True)
+    assert writer.run.environment["source_hash"] is None and "server changed" in writer.run.notices["env_changed"]
+
+
 def test_delete_refuses_a_live_run_and_a_folder_that_is_no_run(tmp_path):
     run = going()
     with pytest.raises(BadInput, match="Stop it"):

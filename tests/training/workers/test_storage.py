@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import threading
 
 import pytest
 
@@ -19,21 +20,31 @@ def bucket(tmp_path, monkeypatch):
     return tmp_path / "bucket" / "gymdeck-runs"
 
 
+def upload(root):
+    table = root / ".data" / "tables" / "mine.csv"
+    table.parent.mkdir(parents=True)
+    table.write_text("question,answer")
+    return table
+
+
 def wipe(root, run):
     """What a Space's restart does."""
     if run.status.live:
         os.kill(run.status.pid, signal.SIGKILL)
         until(lambda: not run.stored_status.live)
     control.tidy(run)
+    until(lambda: not any(thread.name.endswith("(_reap)") for thread in threading.enumerate()))  # It takes the lock.
     shutil.rmtree(root)
 
 
 def test_a_run_killed_and_wiped_comes_back_and_resumes(root, bucket):
+    table = upload(root)
     run = start(config(steps=LONG))
     until(lambda: max(checkpoints.complete(bucket / run.name), default=0) >= 4)
     wipe(root, run)
     assert "Restored 1 run" in boot(root)[0]
     [back] = list_runs(root)
+    assert table.read_text() == "question,answer"
     saved = max(back.checkpoints)
     assert (back.name, back.status.state) == (run.name, "failed") and "restored from storage" in back.status.error
     resume(back)
@@ -141,6 +152,7 @@ def test_a_space_keeps_runs_in_a_private_repo_finds_it_after_a_wipe_and_pauses(r
     monkeypatch.setenv("SPACE_ID", "me/deck")
     assert "me/deck-runs" in space.storage_warning(root)
     assert boot(root) == [] and hub.repos == {}
+    table = upload(root)
     writer_at(root / "earlier").end("finished")
     assert space.use_hub_storage(root) == "me/deck-runs"
     assert space.storage_warning(root) is None and not hub.public
@@ -154,6 +166,7 @@ def test_a_space_keeps_runs_in_a_private_repo_finds_it_after_a_wipe_and_pauses(r
 
     wipe(root, run)
     assert boot(root) == ["Restored 2 run(s) from hf://me/deck-runs."]
+    assert table.read_text() == "question,answer"
     assert (run.status.state, list(run.checkpoints), run.results) == ("finished", [6, 8], {"verdict": "It learned."})
     delete(run)
     assert not [path for path in hub.repos["me/deck-runs"] if path.startswith(run.name)]
