@@ -121,7 +121,7 @@ def visiting(browser, url, width=1280, height=900, scheme="light"):
 
 
 def ready(page):
-    page.locator("#model-info .gd > *").wait_for(state="attached")
+    page.locator("#machine .gd > *").wait_for(state="attached")
 
 
 def open_tab(page, name):
@@ -142,6 +142,12 @@ def choose(page, label, value):
 def pick(page, label, option):
     page.get_by_label(label, exact=True).click()
     page.get_by_role("option", name=option, exact=True).click()
+
+
+def upload(page, button, path):
+    with page.expect_file_chooser() as chooser:
+        page.locator(button).click()
+    chooser.value.set_files(path)
 
 
 def points(page, at_least):

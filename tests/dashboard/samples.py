@@ -13,10 +13,15 @@ from envs.core import End, Episode, Problem, Reply, Step, Turn
 from envs.serve.wire import describe_format
 from training import report
 from training.config.presets import make_config
-from training.runs import RunWriter, create
-from training.runs.records import StepRow, WarmStartRow
+from training.runs import RunWriter, create, files
+from training.runs.records import StepRow, ValidationRow, WarmStartRow
 
 BEFORE_GRPO = ("check", "load", "baselines", "base_model", "warm_start")
+TABLE = "Review;Label\n" + "".join(
+    f"It was {word}, visit {visit};{label}\n"
+    for visit in range(20)
+    for word, label in (("fine", "good"), ("awful", "bad"))
+)
 
 
 def begin(root, name, **settings):
@@ -31,6 +36,18 @@ def add_steps(writer, count, **fields):
         share = min(1.0, 0.2 + step / 50)
         row = {"reward": share, "fix_rate": share, "loss": 0.0, "seconds": 1 + random.random()}
         writer.add_step(StepRow(step=step, **row | fields))
+
+
+def add_validation(writer):
+    """Seven points that rise from 0 to 0.9: the base model, three in the warm start and three in GRPO."""
+    warm, steps = writer.config.warm_start_steps, writer.status.step
+    points = [("base_model", 0), *(("warm_start", warm * third // 3) for third in (1, 2, 3))]
+    points += [("grpo", steps * third // 3) for third in (1, 2, 3)]
+    for (phase, step), score in zip(points, (0, 0.3, 0.55, 0.7, 0.78, 0.85, 0.9), strict=True):
+        interval = max(score - 0.08, 0), score + 0.08
+        scores = {"reward": score, "fix_rate": score, "reward_interval": interval, "fix_rate_interval": interval}
+        row = ValidationRow(phase=phase, step=step, seconds=score, episodes=64, **scores)
+        files.append(writer.path / files.VALIDATION, row.model_dump_json().encode() + b"\n")
 
 
 def episode(text="<bash>df</bash>", reward=1.0, task="disk", seen="ok"):

@@ -15,7 +15,8 @@ def remember(loaded: Any, controls: Sequence[Any], tab_bars: Sequence[gr.Tabs]) 
     """Controls are stored under their labels, and tab bars under their element ids. Password boxes are left out."""
     controls = [control for control in dict.fromkeys(controls) if getattr(control, "type", None) != "password"]
     names = json.dumps([control.label for control in controls])
-    save = f"(...values) => {{ window.gymdeck.remember(Object.fromEntries({names}.map((name, i) => [name, values[i]]))); }}"
+    by_name = f"Object.fromEntries({names}.map((name, index) => [name, values[index]]))"
+    save = f"(...values) => {{ window.gymdeck.remember({by_name}); }}"
     gr.on([control.change for control in controls], None, controls, js=save)
     described = json.dumps([(control.label, _choices(control)) for control in controls])
     loaded(None, outputs=controls, js=f"() => window.gymdeck.restore({described})")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gradio as gr
 
@@ -34,7 +34,7 @@ class Table(Kind):
                 [],
                 value="",
                 label="Table",
-                info="One row for each prompt and its answer: CSV, TSV, JSON, JSONL or Parquet. Or type dataset:OWNER/NAME.",
+                info="Prompts and answers, as CSV, TSV, JSON, JSONL or Parquet. Or type dataset:OWNER/NAME.",
                 allow_custom_value=True,
                 scale=4,
                 min_width=240,
@@ -121,7 +121,10 @@ class Table(Kind):
         spec, removable = self._state.catalogue.env(name), name in self._state.catalogue.tables.all()
         job.begin(f"Reading {short_name(name)}")
         try:
-            found = table.preview(spec, registry.parse_options(table_spec.TableOptions, self.env_options(event)))
+            found = table.preview(
+                spec,
+                cast(table_spec.TableOptions, registry.parse_options(table_spec.TableOptions, self.env_options(event))),
+            )
         except BadInput as error:
             failure = str(error).replace(spec, name)
             return {self._preview: render("setup", "table", name=name, removable=removable, failure=failure)}
