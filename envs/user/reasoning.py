@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +19,7 @@ from envs.user.calls import CALL_TIMEOUT, Caller, loading, reward_number
 from envs.user.table.store import split_by_hash
 
 _INDICES = 2**20
+_SIZE = 5000
 _TRIES = 100
 _SAMPLE = 8
 _EVALUATORS = {"eval", "exec", "parse_expr", "sympify"}
@@ -53,10 +55,14 @@ class ReasoningEnvironment(Environment):
         self.summary = (kind.__doc__ or "").strip().partition("\n")[0]
         with loading(self.name):
             try:
-                self._dataset = factory.create_dataset(name, **{"seed": 0, **arguments})
+                self._dataset = factory.create_dataset(name, **{"seed": 0, "size": _SIZE, **arguments})
             except AssertionError as invalid:
                 raise BadInput(f"Bad environment option. {invalid}.") from None
-            sample = [self._dataset[index] for index in range(_SAMPLE)]
+            self._indices = len(self._dataset)
+            with suppress(IndexError):  # Most datasets generate any index. A few prepare `size` entries beforehand.
+                if "size" not in arguments and self._dataset[_INDICES - 1]:
+                    self._indices = _INDICES
+            sample = [self._dataset[index % self._indices] for index in range(_SAMPLE)]
         self._entry = lru_cache(maxsize=1024)(self._find_entry)
         methods = (method for _, method in inspect.getmembers(kind, inspect.isfunction))
         self._evaluates_answers = any(_EVALUATORS.intersection(method.__code__.co_names) for method in methods)
@@ -79,7 +85,7 @@ class ReasoningEnvironment(Environment):
     def _find_entry(self, split: Split, seed: int) -> dict[str, Any]:
         """Other seeds alone would not hold a question out, because a small generator repeats its questions."""
         for attempt in range(_TRIES):
-            entry = self._dataset[key_of(split, seed, attempt) % _INDICES]
+            entry = self._dataset[key_of(split, seed, attempt) % self._indices]
             if split_by_hash(entry["question"]) == split:
                 break
         return entry

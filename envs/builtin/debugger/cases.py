@@ -96,7 +96,7 @@ class Tests:
     hidden: tuple[Case, ...]
 
     def passed(self, outcome: Outcome) -> set[int]:
-        return {at for at, case in enumerate(self.hidden) if case.passes(outcome.hidden[at])}
+        return {index for index, case in enumerate(self.hidden) if case.passes(outcome.hidden[index])}
 
 
 class Bench:
@@ -128,7 +128,7 @@ class Bench:
         """The places in `cases` at which `source` is wrong."""
         cases = self.cases(program)
         results = self._run(program, source, None, [case.args for case in cases]).hidden
-        return [at for at, case in enumerate(cases) if not case.passes(results[at])]
+        return [index for index, case in enumerate(cases) if not case.passes(results[index])]
 
     def tests(self, bug: Bug, rng: random.Random) -> Tests:
         """Two short failing tests to show, and hidden ones that catch each fault known for the program."""
@@ -138,11 +138,11 @@ class Bench:
         faults = [bug.source, *(program.edited(edit) for other in siblings for edit in other.edits)]
         hidden: set[int] = set()
         for source in dict.fromkeys(faults):
-            catching = [at for at in self._known_failing(program, source) if at not in public]
+            catching = [index for index in self._known_failing(program, source) if index not in public]
             hidden.update(rng.sample(catching, min(_HIDDEN_PER_FAULT, len(catching))))
-        rest = [at for at in range(len(cases)) if at not in hidden and at not in public]
+        rest = [index for index in range(len(cases)) if index not in hidden and index not in public]
         hidden.update(rng.sample(rest, min(HIDDEN_TESTS - len(hidden), len(rest))))
-        return Tests(cases[public[0]], cases[public[1]], tuple(cases[at] for at in sorted(hidden)))
+        return Tests(cases[public[0]], cases[public[1]], tuple(cases[index] for index in sorted(hidden)))
 
     def run(self, program: Program, source: str, tests: Tests) -> Outcome:
         return self._run(program, source, tests.visible, [case.args for case in tests.hidden])
@@ -162,10 +162,10 @@ class Bench:
         failing = self._known_failing(bug.program, bug.source)
         shortest = list(failing[:_SHORTEST])
         rng.shuffle(shortest)
-        for at in [*shortest, *failing[_SHORTEST:]]:
+        for index in [*shortest, *failing[_SHORTEST:]]:
             # With leaking state, a test may fail only after others. One that is shown must fail by itself.
-            if not cases[at].passes(self.alone(bug.program, bug.source, cases[at])):
-                public.append(at)
+            if not cases[index].passes(self.alone(bug.program, bug.source, cases[index])):
+                public.append(index)
             if len(public) == 2:
                 return public
         raise SandboxError(f"The bug in {bug.program.name} did not show. Reinstall pydantic-monty.")

@@ -41,7 +41,7 @@ _SPLITS: dict[Split, str] = {
 }
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)")
+_MISSING_VALUE = re.compile(r"#(N/A|DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)|NaN|nan")
 
 
 class Unusable(Exception):
@@ -186,7 +186,7 @@ class Columns:
             value = chat[-1]["content"]
         several = isinstance(value, list) and all(isinstance(item, str) for item in value)
         texts = map(_text, value if several else [value])
-        return tuple(text for text in texts if text and not _SPREADSHEET_ERROR.fullmatch(text))
+        return tuple(text for text in texts if text and not _MISSING_VALUE.fullmatch(text))
 
     def _joined(self, row: Row, answers: tuple[str, ...]) -> str:
         if len(self.prompt) == 1 and not self._template:

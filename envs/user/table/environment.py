@@ -236,6 +236,11 @@ class TableEnvironment(Environment):
         caveats = [*self._source.notes, self._store.left_out_summary()]
         if tested < _FEW_TEST_ROWS:
             caveats.append(f"{self.name} has {tested} test rows, which is too few to measure a change. Add rows.")
+        if not self.options.reward and self._store.first_non_number and self._store.numbers * 2 > count:
+            caveats.append(
+                f"Most answers are numbers, but {self._store.first_non_number} is not one such as 1234.5, so replies "
+                "are compared as text. Mend it, or set the option reward."
+            )
         if untrained := [task for task in self.tasks if task not in self._rows["train"]]:
             caveats.append(f"These classes have no training rows: {', '.join(untrained[:12])}.")
         self.caveats = tuple(filter(None, caveats))

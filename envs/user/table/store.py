@@ -6,6 +6,7 @@ The rows are kept in a temporary file. Memory holds a few numbers for each, so t
 from __future__ import annotations
 
 import pickle
+import re
 import tempfile
 import threading
 from array import array
@@ -26,6 +27,7 @@ MAX_CLASSES = 200
 _MAX_CLASS_CHARS = 80
 _TRAIN, _VALIDATION, _TEST = range(3)
 _HASHED = (*[_TRAIN] * 7, _VALIDATION, _TEST, _TEST)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 _CELL_TYPES: tuple[type, ...] = (int, float, bool)
 
 
@@ -61,7 +63,10 @@ class Store:
         self.systems: set[str] = set()
         """Two are enough to know that the rows differ."""
         self.cell_types = dict.fromkeys(columns.names if typed and self._keeps_rows else (), _CELL_TYPES)
-        self.all_numbers, self.longest_answer = columns.has_answers, 0
+        self.numbers = 0
+        """How many of the answers are numbers."""
+        self.first_non_number = ""
+        self.longest_answer = 0
         self.left_out: Counter[str] = Counter()
         self._first_left_out: dict[str, int] = {}
         try:
@@ -88,6 +93,10 @@ class Store:
             parsed, row = pickle.loads(self._file.read(self._offsets[index + 1] - self._offsets[index]))
         return Record(Parsed(*parsed), row)
 
+    @property
+    def all_numbers(self) -> bool:
+        return self.numbers > 0 and not self.first_non_number
+
     def close(self) -> None:
         self._file.close()
 
@@ -108,7 +117,7 @@ class Store:
         if by_name and split_called(named) is None:
             raise Unusable("are in none of train, validation and test")
         if parsed.answers:
-            self._note_answer(line, parsed.answers)
+            self._note_answer(line, parsed.prompt, parsed.answers[0])
         prompt = key_of(folded(parsed.prompt))
         self._prompts.append(prompt)
         self._identities.append(
@@ -125,20 +134,22 @@ class Store:
             self._offsets[-1] + self._file.write(pickle.dumps((tuple(parsed), row if self._keeps_rows else {})))
         )
 
-    def _note_answer(self, line: int, answers: tuple[str, ...]) -> None:
-        by_number = "number" in self._options.reward
-        if self.all_numbers or by_number:
-            final = final_answer(answers[0])
-            if by_number and DECIMAL_COMMA.fullmatch(final):
-                raise BadInput(
-                    f"{self._table}, line {line}: the answer {final!r} has a decimal comma, so one such as 1.200 could "
-                    "be misread. Write numbers as 1234.5."
-                )
-            if number_in(final) is None:
-                if by_number:
-                    raise Unusable("have an answer that is not a number")
-                self.all_numbers = False
-        self.longest_answer = max(self.longest_answer, len(answers[0]))
+    def _note_answer(self, line: int, prompt: str, answer: str) -> None:
+        final, by_number = final_answer(answer), "number" in self._options.reward
+        if number_in(final) is not None:
+            if _TOTAL.fullmatch(prompt):
+                raise Unusable("are a spreadsheet's total")
+            self.numbers += 1
+        elif by_number and DECIMAL_COMMA.fullmatch(final):
+            raise BadInput(
+                f"{self._table}, line {line}: the answer {final!r} has a decimal comma, so one such as 1.200 could "
+                "be misread. Write numbers as 1234.5."
+            )
+        elif by_number:
+            raise Unusable("have an answer that is not a number")
+        else:
+            self.first_non_number = self.first_non_number or f"{final[:40]!r} on line {line}"
+        self.longest_answer = max(self.longest_answer, len(answer))
 
     def _class_of(self, answers: tuple[str, ...]) -> int:
         if self.class_names is None:

@@ -90,6 +90,11 @@ def test_rows_that_cannot_be_used_are_counted(load):
         assert words in held_out.value
 
 
+def test_a_total_and_an_answer_that_spoils_a_column_of_numbers_are_named(load):
+    env = load([*SUMS, {"question": "Half of 25?", "answer": "12,5"}, {"question": "Total", "answer": 1072}])
+    assert "1 that are a spreadsheet's total" in env.caveats[0] and "'12,5' on line 41" in env.caveats[-1]
+
+
 def test_spellings_of_one_label_are_one_class(load):
     rows = [
         {"text": f"t{index}", "label": label} for index, label in enumerate(["Bug", "bug ", "1", "1.0", "C++", "C"] * 3)
