@@ -20,7 +20,7 @@ import pydantic_monty as monty
 from envs.errors import GymdeckError
 
 PYTHON_NOTE = "Use plain Python: no yield, del, files or method decorators; import only math, re, json, collections."
-"""For prompts. It promises a little less than the interpreter can do, to stay short."""
+"""This text is for prompts. It promises a little less than the interpreter can do, to stay short."""
 
 # Stopped clock, instant sleep and seeded `random`: the same code always gives the same results.
 _POLICY: monty.OSPolicy = {"datetime": datetime(2024, 1, 1), "sleep": "zero", "random_start": {"seed": 0}}
@@ -39,7 +39,7 @@ class SandboxError(GymdeckError):
 @dataclass(frozen=True)
 class Limits:
     seconds: float = 0.25
-    """For loading the source, and for each call. CPU time on Linux, so that a busy machine changes no result."""
+    """The limit for loading and for each call. It is CPU time on Linux, so that load changes no result."""
     memory_bytes: int = 32 << 20
     recursion: int = 200
     output_size: int = 100_000
@@ -87,7 +87,7 @@ class Sandbox:
         """Load `source` in a fresh interpreter and make `calls` in order. They share the source's globals."""
         run, crashed = self._attempt(source, calls)
         if crashed:
-            # Something else may have killed the worker. The code is blamed only if it happens to it alone, again.
+            # Something else may have killed the worker. The code is blamed only if a fresh worker dies too.
             if self._attempt("", ())[1]:
                 raise SandboxError("The Python sandbox keeps crashing. Check free memory, or reinstall pydantic-monty.")
             run, _ = self._attempt(source, calls)

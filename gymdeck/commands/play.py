@@ -10,6 +10,7 @@ from contextlib import closing, redirect_stdout, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from envs.registry import ENV_HELP
 from gymdeck.commands._shared import add_env_flags, open_env, safe
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = 'A line that is a JSON string is decoded first, so "a\\nb" holds a newline.'
-    parser.add_argument("env", metavar="ENV", help="A built-in's name, a server's URL, or file.py:Class")
+    parser.add_argument("env", metavar="ENV", help=ENV_HELP)
     parser.add_argument("--seed", type=int, default=0, help="Which problem (default: 0)")
     parser.add_argument("--task", help="Default: the seed picks one")
     parser.add_argument("--level", type=int, help="Default: the lowest")

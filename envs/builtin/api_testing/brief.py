@@ -39,7 +39,7 @@ class Brief:
 
     @classmethod
     def read(cls, start: str) -> Brief:
-        """Any other text gives placeholders, with which a script's requests are still well formed."""
+        """Reads a brief. Other text gives placeholders, so that a script's requests are still well formed."""
         found = _ACCOUNT.search(start)
         if found is None:
             return cls()

@@ -1,4 +1,4 @@
-"""From a Problem to the API's data, the brief and the planted bugs."""
+"""Builds a Problem's API data, its brief and its planted bugs."""
 
 from __future__ import annotations
 

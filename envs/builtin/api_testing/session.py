@@ -16,7 +16,7 @@ from envs.errors import InvalidAction
 
 _BONUS = 0.01
 _TURN_COST = 0.03
-"""More than a turn's two bonuses, so that putting off the last bug never pays."""
+"""A turn costs more than its two bonuses can earn, so that putting off the last bug never pays."""
 _FORMAT = 0.1
 _TEXT_CHARS = 60
 _REFERENCE = re.compile(r"\$(token|id)\b")

@@ -1,4 +1,4 @@
-"""Who asks for what, and what must come of it. The right answers never enter the sandbox."""
+"""The requests that test an app, and their right results. The right answers never enter the sandbox."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def hidden_cases(route: Route, rng: random.Random) -> list[Case]:
         rng.shuffle(table)
         pairs.append((_user(kind, name, role, place, text), table, table.index(target)))
     cases = list(_cases(route, pairs, word()))
-    rng.shuffle(cases)  # Or a handler could count its calls in place of checking anything.
+    rng.shuffle(cases)  # In a fixed order, a handler could count its calls instead of checking anything.
     return cases
 
 
@@ -136,7 +136,7 @@ def _cases(route: Route, pairs: Sequence[tuple[Record, list[Record], int]], text
     first, record = allowed[0]
     if len(route.fields) > 1:
         yield from (Case(route, replace(first, body={field: body[field]})) for field in route.fields)
-    # One field at a time, or refusing one of them would hide that another gets through.
+    # Fields are sent one at a time, because refusing one would hide that another gets through.
     protected = [key for key in (*(record if route.on_record else first.user), "verified") if key not in body]
     for key, (request, _) in zip(protected, itertools.cycle(allowed)):
         other_role = next(role for role in route.kind.roles if role != request.user["role"])

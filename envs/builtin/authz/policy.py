@@ -11,7 +11,7 @@ from envs.builtin.authz.kinds import PROFILE_FIELDS, Kind
 Record = dict[str, Any]
 Check = Literal["owner", "tenant", "role"]
 Rule = tuple[tuple[Check, ...], ...]
-"""Alternatives, each of checks that must all hold. Empty: anyone who is signed in."""
+"""A rule lists alternatives, each a set of checks that must all hold. An empty rule allows any signed-in user."""
 
 SIMPLE_RULES: tuple[Rule, ...] = ((("owner",),), (("tenant",),), (("role",),))
 COMPOUND_RULES: tuple[Rule, ...] = (
@@ -96,7 +96,7 @@ def verbs_of(kind: Kind) -> tuple[str, ...]:
 
 
 def variants(kind: Kind, verb: str, rules: tuple[Rule, ...]) -> Iterator[Route]:
-    """Every route for this verb, as often for one rule as for another."""
+    """Every route for this verb, repeated so that each rule is equally likely."""
     first, second = PROFILE_FIELDS if verb == "update" else kind.fields[:2]
     settable = [(first,), (second,), (first, second)] if verb in ("edit", "update") else [()]
     for rule in ((),) if verb == "update" else rules:

@@ -1,4 +1,4 @@
-"""From a Problem to an app with its bugs planted."""
+"""Builds a Problem's app and plants its bugs."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Level:
     helpers: bool = False
     """Whether handlers share their checks through helper functions, which may hold a bug too."""
     tests_find_it: bool = True
-    """If not, the visible tests check only that what is allowed works."""
+    """When this is false, the visible tests check only that allowed requests work."""
 
 
 LEVELS = (

@@ -125,7 +125,7 @@ class Bench:
         return self._cases[program.name]
 
     def failing(self, program: Program, source: str) -> list[int]:
-        """The places in `cases` at which `source` is wrong."""
+        """The indices of the cases on which `source` is wrong."""
         cases = self.cases(program)
         results = self._run(program, source, None, [case.args for case in cases]).hidden
         return [index for index, case in enumerate(cases) if not case.passes(results[index])]

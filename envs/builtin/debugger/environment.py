@@ -23,7 +23,7 @@ _FIXED = 1.0
 _FORMAT = 0.05
 _LOCATED = 0.1
 _FEW_ATTEMPTS = 0.1
-# Equal, so that standing still is never safer than the worst honest try.
+# These penalties are equal, so that doing nothing is never safer than the worst honest attempt.
 _REGRESSION = _IDLE = -0.05
 
 

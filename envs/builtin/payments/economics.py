@@ -64,7 +64,7 @@ class Payment:
 
 
 class Outcome(NamedTuple):
-    """How far each thing happened: 0 or 1 when drawn, a probability when expected."""
+    """For each event, 0 or 1 when outcomes are drawn, and its probability when they are expected."""
 
     screened_in: float
     paid: float
@@ -73,7 +73,7 @@ class Outcome(NamedTuple):
 
 
 Chance = Callable[[str, float], float]
-"""Given an event's name and probability, how far it happens."""
+"""Takes an event's name and probability, and returns a draw of 0 or 1, or the probability itself."""
 
 
 def on_average(event: str, probability: float) -> float:

@@ -1,4 +1,4 @@
-"""One run of payments, and its books."""
+"""One episode of payments, with its rewards and pending chargebacks."""
 
 from __future__ import annotations
 
