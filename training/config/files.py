@@ -91,6 +91,8 @@ class _Constructor(SafeConstructor):
             # The library takes a lone underscore for a number, and fails on it.
             if node.tag.endswith(":timestamp") or set(node.value.lstrip("+-.")) == {"_"}:
                 return node.value
+            if re.fullmatch(r"[-+]?\.[0-9]+[eE][0-9]+", node.value):  # A number, such as .5e3, that it takes for text.
+                return float(node.value)
         return super().construct_object(node, deep)
 
     def check_mapping_key(self, node: Node, key_node: Node, mapping: Any, key: Any, value: Any) -> bool:

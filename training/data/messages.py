@@ -102,7 +102,9 @@ def _read(fields: Mapping[str, Any], field: str) -> list[Message]:
         found = f", not {given[:30]!r}" if given != "none" else ""
         raise Malformed(f'a message in "{field}" needs a "role" (system, user, assistant or tool){found}')
     role, content = _ROLE_OF[given], _first(fields, _TEXT_KEYS)
-    masked = truth_of(fields.get("masked")) is True or any(truth_of(fields.get(key)) is False for key in _TRAIN_KEYS)
+    masked = role in ("assistant", "call") and _is_masked(fields)
+    if content is None and role == "user":
+        raise Unusable("with an empty field")
     if role == "call":
         return [Message("assistant", "", _calls(content), masked)]
     calls = _calls(_first(fields, ("tool_calls", "function_call")))
@@ -125,6 +127,13 @@ def _read(fields: Mapping[str, Any], field: str) -> list[Message]:
     answers = fields.get("tool_call_id")
     message = Message(role, text, calls, masked, None if answers is None else str(answers))
     return results if results and not text else [*results, message]
+
+
+def _is_masked(fields: Mapping[str, Any]) -> bool:
+    switches = [fields[key] for key in _TRAIN_KEYS if key in fields]
+    if any(truth_of(value) is None and not (isinstance(value, int | float) and value > 0) for value in switches):
+        raise Unusable("with a weight or a loss switch that is not a number, true or false")
+    return truth_of(fields.get("masked")) is True or any(truth_of(value) is False for value in switches)
 
 
 def _parts(content: Any, role: str) -> list[dict[str, Any]]:

@@ -38,10 +38,10 @@ def tokenizer_for(folder: Path, base_tokenizer: Callable[[], Any]) -> Any:
     return tokenizer
 
 
-def attach(model: Any, folder: Path, tokens: int, trained: bool = True) -> tuple[Any, bool]:
+def attach(model: Any, folder: Path, tokenizer: Any, trained: bool = True) -> tuple[Any, bool]:
     """`model` under the adapter in `folder`, and whether its embeddings are now the adapter's own.
 
-    `tokens` is the size of the tokenizer. Unless `trained`, the adapter has its shape and as yet no effect.
+    Unless `trained`, the adapter has its shape and as yet no effect.
     """
     adapter_files.check_usable(folder)
     rename = _Renaming(model)
@@ -55,11 +55,16 @@ def attach(model: Any, folder: Path, tokens: int, trained: bool = True) -> tuple
             config.init_lora_weights = True
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            resized = _resize_embeddings(model, weights, tokens)
+            resized = _resize_embeddings(model, weights, tokenizer)
             embeddings = _embedding_keys(model) & weights.keys()
             adapted = get_peft_model(model, config)
     except (RuntimeError, ValueError, TypeError, KeyError) as error:
         raise _misfit(folder, str(error).partition("\n")[0][:200]) from None
+    rows = model.get_input_embeddings().weight.shape[0]
+    if (tokenizer.pad_token_id or 0) >= rows:
+        tokenizer.pad_token = tokenizer.eos_token
+    if (tokenizer.eos_token_id or 0) >= rows:
+        raise _misfit(folder, f"its tokenizer adds {tokenizer.eos_token}, but it was saved without the embeddings")
     untrained = {} if trained else {name: value.detach().clone() for name, value in _trainable(adapted).items()}
     if cause := _load(adapted, weights):
         raise _misfit(folder, cause)
@@ -139,11 +144,12 @@ def _embedding_keys(model: Any) -> set[str]:
     return {f"{_PEFT}{name}.{within}weight" for name in names for within in inner}
 
 
-def _resize_embeddings(model: Any, weights: dict[str, Tensor], tokens: int) -> bool:
-    """To the size of those that the adapter holds, or else to one that has room for its tokenizer."""
+def _resize_embeddings(model: Any, weights: dict[str, Tensor], tokenizer: Any) -> bool:
+    """To the size that the adapter was trained with. A larger tokenizer is no sign of that: Gemma 3's own is larger."""
     rows = model.get_input_embeddings().weight.shape[0]
     saved = [weights[name].shape[0] for name in _embedding_keys(model) if name in weights]
-    wanted = max(saved, default=max(rows, tokens))
+    trains_tokens = any("trainable_tokens" in name for name in weights)
+    wanted = max(saved, default=max(rows, len(tokenizer)) if trains_tokens else rows)
     if wanted != rows:
         model.resize_token_embeddings(wanted)
     return wanted != rows

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +14,6 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -36,10 +34,10 @@ from training.policy import adapters
 from training.policy.adapter_files import adapter_base, check_usable, holds_adapter
 from training.policy.adapter_files import adapter_settings as adapter_settings
 from training.policy.chat import Chat
+from training.policy.load_errors import NAME_THE_BASE, explained
 
 _DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ADAPTER_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "adapter_model.safetensors"]
-_NAME_THE_BASE = "Give the base model as the model, and the adapter's folder in warm_start_from."
 
 
 @dataclass(frozen=True)
@@ -158,7 +156,7 @@ def load(
     device = pick_device()
     if precision == "auto":
         precision = pick_precision(device.type, torch.cuda.get_device_capability()[0] if device.type == "cuda" else 0)
-    with _explained(name, base_of=own_adapter):
+    with explained(name, base_of=own_adapter):
         progress("Fetching the tokenizer")
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
@@ -201,14 +199,14 @@ def locate(name: str) -> tuple[str, Path | None]:
     if name and os.path.isdir(folder):
         name = str(folder := folder.resolve())
     elif not name.lower().endswith(".gguf"):
-        with _explained(name):
+        with explained(name):
             if find_adapter_config_file(name) is None:
                 return name, None
             folder = Path(snapshot_download(name, allow_patterns=_ADAPTER_FILES, ignore_patterns="*/*"))
     if not holds_adapter(folder):
         return name, None
     if not (base := adapter_base(folder)):
-        raise BadInput(f"The adapter {name} does not name its base model. {_NAME_THE_BASE}")
+        raise BadInput(f"The adapter {name} does not name its base model. {NAME_THE_BASE}")
     return base, folder
 
 
@@ -218,7 +216,7 @@ def tokenizer_for(name: str, adapter: Path | None) -> Any:
     def of_model() -> Any:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
-    with _explained(str(adapter or name)):
+    with explained(str(adapter or name)):
         tokenizer = adapters.tokenizer_for(adapter, of_model) if adapter else of_model()
     if not tokenizer.chat_template:
         raise BadInput(
@@ -256,7 +254,7 @@ def for_training(policy: Policy, config: RunConfig) -> Policy:
 
 def with_adapter_from(policy: Policy, folder: Path, trained: bool = True) -> Policy:
     """The same base weights under the adapter in `folder`, in place of any it has. `policy` is used up."""
-    model, own_embeddings = adapters.attach(without_adapter(policy).model, folder, len(policy.tokenizer), trained)
+    model, own_embeddings = adapters.attach(without_adapter(policy).model, folder, policy.tokenizer, trained)
     _without_dropout(model)
     return replace(policy, model=model, own_embeddings=own_embeddings)
 
@@ -283,56 +281,4 @@ def _four_bit(precision: str) -> BitsAndBytesConfig:
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=_DTYPES[precision],
-    )
-
-
-@contextmanager
-def _explained(name: str, base_of: Path | None = None) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, ImportError, NotImplementedError, SafetensorError) as error:
-        advice = (
-            f" It is the base model of the adapter in {base_of}. If it has moved: {_NAME_THE_BASE}" if base_of else ""
-        )
-        raise BadInput(_why_not(name, error) + advice) from None
-
-
-def _is_gguf(name: str) -> bool:
-    if os.path.isdir(name):
-        return any(Path(name).glob("*.gguf")) and not any(Path(name).glob("*.safetensors"))
-    return "gguf" in Path(name).name.lower()
-
-
-def _why_not(name: str, error: BaseException) -> str:
-    text = str(error)
-    cause = error.__cause__ or error.__context__
-    if _is_gguf(name):
-        return (
-            f"The model {name!r} is in GGUF, llama.cpp's format, which cannot be trained. Choose the model that it was "
-            "made from, which has safetensors weights and usually the same name without GGUF."
-        )
-    if unknown_type := re.search(r"model type `(.+?)` but Transformers does not recognize", text):
-        return (
-            f"The model {name!r} has the architecture {unknown_type[1]}, which the installed transformers does not "
-            "support. Choose another model."
-        )
-    if isinstance(error, ImportError | NotImplementedError):
-        return (
-            f"The model {name!r} needs a package or a kind of quantization that is not available here. Choose its "
-            f"unquantized version. The cause: {(text.strip().splitlines() or [type(error).__name__])[0][:300]}"
-        )
-    if isinstance(cause, GatedRepoError):
-        return f"The model {name!r} is gated. Accept its licence on the Hub, and set HF_TOKEN."
-    if isinstance(cause, RepositoryNotFoundError | HFValidationError) or isinstance(error, HFValidationError):
-        return (
-            f"The model {name!r} was not found, as a folder or on the Hub. Check its spelling (owner/name), "
-            "or set HF_TOKEN if it is private."
-        )
-    if "trust_remote_code" in text:
-        return f"The model {name!r} needs its own code to run, which Gymdeck never loads. Choose another."
-    if "safetensors" in text and not isinstance(error, SafetensorError):
-        return f"The model {name!r} has no safetensors weights, and Gymdeck never loads pickled ones. Choose another."
-    return (
-        f"The model {name!r} could not be loaded. Check its spelling (owner/name, or a folder), that it is a text "
-        f"generation model, and the network. The cause: {(text.splitlines() or [type(error).__name__])[0][:300]}"
     )

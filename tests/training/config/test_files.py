@@ -51,8 +51,14 @@ def test_a_config_pasted_from_a_web_page_loads(saved, name, content):
 
 
 def test_yaml_numbers_are_numbers_inside_options_too(saved):
-    path = saved("run.yaml", "env_options: {cost: 1e-3, when: 2026-01-02, at: 1:30, id: '007'}")
-    assert read_config_file(path)["env_options"] == {"cost": 0.001, "when": "2026-01-02", "at": "1:30", "id": "007"}
+    path = saved("run.yaml", "env_options: {cost: 1e-3, when: 2026-01-02, at: 1:30, id: '007', n: .5e3}")
+    assert read_config_file(path)["env_options"] == {
+        "cost": 0.001,
+        "when": "2026-01-02",
+        "at": "1:30",
+        "id": "007",
+        "n": 500,
+    }
 
 
 def test_yes_and_no_in_yaml_are_booleans_and_a_repeated_key_may_agree_with_itself(saved):

@@ -1,8 +1,11 @@
+import csv
 import json
 
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from envs.actions import JsonAction, TaggedText
 from envs.core import Transcript
@@ -147,19 +150,20 @@ def test_rows_with_nothing_to_teach_are_counted_and_a_file_of_them_is_refused(sa
         {"prompt": ASKED, "completion": BAD, "label": "FALSE"},
         {"prompt": ASKED, "completion": " "},
         {"messages": [USER, message("assistant", "")]},
+        {"messages": [USER, WORSE | {"weight": "N/A"}]},
         {"messages": [USER, message("assistant", None, tool_calls=[call("weather", {"city": "Oslo"})])]},
         {"messages": [message("user", [{"type": "image_url", "image_url": {"url": "x"}}]), REPLY]},
     ]
     rows = [{"prompt": "a" * size, "completion": GOOD} for size in (1, 2, 3, 90)]
     data = read_data(saved(*useless, *rows), action_format=BASH)
-    assert data.summary().startswith("10 rows: 4 used, 6 skipped (2 labelled false; 1 with an empty field; ")
+    assert data.summary().startswith("11 rows: 4 used, 7 skipped (2 labelled false; 1 with an empty field; ")
 
     def fits(example):
         return len(example.transcript.observations[0]) < 9
 
     assert list(data.fitting(fits).examples) == data.examples[:3]
-    assert "3 used, 7 skipped" in data.fitting(fits).summary() and "1 too long" in data.fitting(fits).summary()
-    assert (data.fitting(fits, most=2).used, data.fitting(fits, most=2).rows) == (2, 10)
+    assert "3 used, 8 skipped" in data.fitting(fits).summary() and "1 too long" in data.fitting(fits).summary()
+    assert (data.fitting(fits, most=2).used, data.fitting(fits, most=2).rows) == (2, 11)
     with pytest.raises(BadInput, match=r"no row to learn from.*4 too long.*Raise max_context"):
         data.fitting(lambda example: False)
     with pytest.raises(BadInput, match=r"no row to learn from.*line 1"):
@@ -205,6 +209,20 @@ def test_any_row_is_read_or_refused_in_words(saved):
                 assert len(example.transcript.observations) - 1 == len(example.imitate) and any(example.imitate)
 
     holds()
+
+
+def test_a_spreadsheet_and_parquet_give_what_json_lines_do(saved, tmp_path):
+    rows = [
+        {"messages": [USER, message("assistant", None, tool_calls=[MAILQ])], "label": True},
+        {"messages": [USER, WORSE | {"weight": 0}, USER, REPLY], "label": True},
+        {"messages": [USER, WORSE], "label": False},
+    ]
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([["Messages", "Label"], *(row.values() for row in rows)])
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for path in (saved(*rows), tmp_path / "a.csv", tmp_path / "a.parquet"):
+        expected = [(chat(ASKED, GOOD),), (chat(ASKED, BAD, ASKED, GOOD, context=[0]),)]
+        assert list(read_data(path, action_format=BASH).examples) == expected
 
 
 def test_the_source_is_known_from_what_is_named(tmp_path):

@@ -154,6 +154,20 @@ def test_an_adapter_may_bring_the_template_that_its_base_model_lacks(adapter, ti
     assert loading.load(str(adapter[0])).tokenizer.chat_template == tiny.CHATML
 
 
+def test_a_tokenizer_with_unused_tokens_leaves_the_embeddings_as_they_are(adapter, tiny_model):
+    folder, expected = adapter
+    words = AutoTokenizer.from_pretrained(tiny_model)
+    words.add_special_tokens({"pad_token": "[PAD]"})
+    words.save_pretrained(folder)
+    policy = loading.load(str(folder))
+    assert_same(policy.model(IDS).logits, expected)
+    assert policy.tokenizer.pad_token_id < policy.vocab_size and not policy.own_embeddings
+    words.add_special_tokens({"eos_token": "[END]"})
+    words.save_pretrained(folder)
+    with pytest.raises(BadInput, match="saved without the embeddings"):
+        loading.load(str(folder))
+
+
 def test_an_adapter_for_a_base_model_stored_in_four_bits_is_merged_in_full_precision(tmp_path):
     model = tiny.build(tmp_path / "whole", hidden_size=64, head_dim=16, intermediate_size=128)
     loading.load(model, four_bit=True).save(tmp_path / "nf4")
