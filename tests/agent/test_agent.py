@@ -143,6 +143,17 @@ def test_ask_is_greedy_unless_told_to_sample_and_uses_the_trained_weights(run, m
     assert Speaker.of_run(run).answer(models, Transcript(("The disk is full.",))).text != greedy["reply"]
 
 
+def test_a_reply_that_is_abandoned_leaves_the_model_loaded(run, models):
+    def abandon(text):
+        raise TimeoutError
+
+    speaker, transcript = Speaker.of_run(run), Transcript(("Hello.",))
+    whole = speaker.answer(models, transcript)
+    with pytest.raises(TimeoutError):
+        speaker.answer(models, transcript, on_text=abandon)
+    assert models.loaded and speaker.answer(models, transcript) == whole
+
+
 def test_a_json_action_is_decoded_under_the_grammar_of_the_run(tmp_path, tiny_model, models):
     schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
     run = make_run(tmp_path / "json", tiny_model, action_format=describe_format(JsonAction(schema)))

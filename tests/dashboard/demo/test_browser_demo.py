@@ -116,10 +116,10 @@ def test_a_conversation_belongs_to_its_run(browser, root, trained, asked):
         expect(answers.locator("h3")).to_have_text(["Trained model", "Base model"])
         assert [speaker.config.max_new_tokens for speaker, _ in asked] == [12, 30]
         assert ask(page, "The disk is full.") == greedy
-        page.get_by_label("What came of it").fill("x" * (contest.MAX_PROMPT_CHARS + 1))
+        page.get_by_label("What happened next").fill("x" * (contest.MAX_PROMPT_CHARS + 1))
         press(page, "Next step")
         expect(answers.get_by_role("alert")).to_contain_text("Shorten it")
-        page.get_by_label("What came of it").fill("/a.log\n/b.db")
+        page.get_by_label("What happened next").fill("/a.log\n/b.db")
         answer_after(page, "Next step")
         expect(answers.locator(".earlier")).to_have_count(1)
         transcript = asked[-1][1]
@@ -188,6 +188,7 @@ def test_playing_and_keeping_episodes(browser, root, tmp_path):
         press(page, "Keep it as warm-start data")
         expect(kept.locator("summary")).to_have_text(["Please say apple.", "Please say pear."])
         kept.get_by_role("button", name="Remove").first.click()
+        press(page, "Remove it?")
         expect(kept.locator("summary")).to_have_text(["Please say pear."])
 
     (path,) = site.state.datasets.all().values()

@@ -16,8 +16,8 @@ from gymdeck.dashboard.tabs.demo.contest import Contests, check_text, runs_with_
 from gymdeck.dashboard.tabs.demo.games import Game
 from gymdeck.dashboard.tabs.demo.kept import KeptEpisodes
 from gymdeck.dashboard.tabs.demo.subject import Side, Subject, numbered, read_number
-from gymdeck.dashboard.tabs.setup_tab import SetupTab
-from gymdeck.dashboard.visibility import kind_of
+from gymdeck.dashboard.tabs.setup.tab import SetupTab
+from gymdeck.dashboard.visibility import kind_of, short_name
 from gymdeck.dashboard.web.events import Event, Updates, Who
 from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
 
@@ -39,19 +39,16 @@ _REVEAL = """() => requestAnimationFrame(() => {
 
 
 def _button(label: str) -> gr.Button:
-    return gr.Button(label, variant="primary", scale=0, min_width=110)
+    return gr.Button(label, variant="primary", scale=0, min_width=130)
 
 
 class DemoTab:
     def __init__(self, state: DashboardState, setup: SetupTab, contests: Contests) -> None:
         self._state, self._setup, self._contests = state, setup, contests
         self._kept = KeptEpisodes(state.runs.root / ".data")
-        with gr.Row(elem_classes="bottom"):
-            self._chosen = gr.Dropdown(
-                [BASE], value=BASE, label="Agent", allow_custom_value=True, elem_id="agent", scale=5
-            )
-            self._sample = gr.Checkbox(label="Sample replies", scale=0, min_width=150, elem_id="sample")
+        self._chosen = gr.Dropdown([BASE], value=BASE, label="Agent", allow_custom_value=True, elem_id="agent")
         self._about = panel(name="agent-about")
+        self._sample = gr.Checkbox(label="Sample replies, so that they vary")
         self._picked = gr.Checkbox(label="picked", visible=False)
         self.remembered = [self._chosen, self._picked, self._sample]
         with gr.Tabs():
@@ -73,9 +70,9 @@ class DemoTab:
         self._answers = job_panel("answers")
         self._exchanges = gr.Textbox("[]", label="exchanges", visible=False)
         with gr.Row(elem_classes="bottom", elem_id="follow-up"):
-            hint = "Paste it to get the next step. Leave this empty if there was none."
+            hint = "Paste the output to get the next step. Leave this empty if there was none."
             self._output = gr.Textbox(
-                label="What came of it", placeholder=hint, lines=3, max_lines=12, scale=5, elem_classes="mono"
+                label="What happened next", placeholder=hint, lines=3, max_lines=12, scale=5, elem_classes="mono"
             )
             self._next = _button("Next step")
 
@@ -91,9 +88,9 @@ class DemoTab:
                 label="Your action", placeholder=hint, lines=3, max_lines=20, scale=5, elem_classes="mono"
             )
             self._send = _button("Send")
+        self._remark = panel(name="game-message")
         with gr.Row(elem_classes="actions", elem_id="keep"):
             self._keep = gr.Button("Keep it as warm-start data", variant="primary")
-        self._remark = panel(name="game-message")
         self._kept_list = panel(name="kept")
 
     def wire(self, events: JobEvents, opened: Any, blocks: gr.Blocks) -> None:
@@ -239,7 +236,10 @@ class DemoTab:
 
     def _show(self, game: Game, event: Event, error: str = "") -> Updates:
         episode = game.attempt.episode
-        shown = {"episode": numbered(episode.record(), game.number), "turns_left": game.turns_left, "error": error}
+        record = numbered(episode.record(), game.number)
+        if not game.attempt.over:  # A task's name can give the answer away.
+            record["problem"]["task"] = short_name(game.env.name)
+        shown = {"episode": record, "turns_left": game.turns_left, "error": error}
         return {
             self._game: render("demo", "own_game", prompt=game.env.prompt, owner=event.viewer.owner, **shown),
             self._turns_seen: str(len(episode.turns)),
