@@ -144,9 +144,9 @@ def sparse_reward(probes: Probes) -> str | None:
     elif not exceptions and not any(episode.fixed for episode in probes.episodes):
         return None
     return (
-        f"{f'Only {exceptions}' if exceptions else 'None'} of {total} random episodes earned anything but the usual return. "
-        "Until the model does better than chance, most groups will be flat and teach nothing. "
-        "Warm-start from search, a teacher or demonstrations, start from an easier level, or pay for progress."
+        f"{f'Only {exceptions}' if exceptions else 'None'} of {total} random episodes earned anything but the usual "
+        "return. Until the model does better than chance, most groups will be flat and teach nothing. Warm-start from "
+        "search, a teacher or demonstrations, start from an easier level, or pay for progress."
     )
 
 

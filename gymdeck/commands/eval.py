@@ -7,10 +7,13 @@ import json
 import os
 import sys
 from contextlib import closing, redirect_stdout, suppress
+from typing import TYPE_CHECKING
 
-from envs.core import Environment
 from envs.errors import BadInput, GymdeckError
 from gymdeck.commands._shared import add_env_flags, find_run, open_env, safe, say
+
+if TYPE_CHECKING:
+    from envs.core import Environment
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from envs.attempt import MAX_OBSERVATION_CHARS
 from envs.core import SPLITS, Environment, Episode, Problem, Split
@@ -14,8 +13,7 @@ from envs.errors import BadInput, GymdeckError, unknown
 from training import rollout
 from training.evaluation.limits import expert_obstacle
 from training.policy.model_process import ModelProcess
-from training.report.model import ALL, CONSTANT
-from training.report.scores import summary
+from training.report.model import CONSTANT
 from training.rollout.agents import NamedAgent, make_agent
 from training.rollout.problems import caveats, evaluation_problems
 
@@ -143,9 +141,3 @@ def _progress(name: str, total: int, say: Callable[[str], None]) -> Callable[[Ep
             say(f"  {finished} of {total} episodes, {turns} turns")
 
     return on_turn
-
-
-def score_agent(env: Environment, agent: str, episodes: int, level: int | None = None) -> dict[str, Any]:
-    played = evaluate(env, Request([agent], episodes, level=level, baselines=False)).played[agent]
-    overall = summary([episode.record() for episode in played])[ALL]
-    return {"reward": overall.total_reward, "fix_rate": overall.fix_rate, "episodes": overall.episodes, "split": "test"}

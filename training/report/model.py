@@ -117,12 +117,6 @@ class Results(BaseModel):
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
 
-    def __getitem__(self, key: str) -> Any:
-        return self.as_json()[key]
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.as_json().get(key, default)
-
 
 @dataclass(frozen=True)
 class ScoredAgent:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from training.report.model import ALL, BASE, BASELINE, MODELS, TRAINED, WARM, Averages, Comparison, Scores
+from training.report.model import ALL, BASE, BASELINE, TRAINED, WARM, Averages, Comparison, Scores
 from training.report.statistics import paired
 
 Record = Mapping[str, Any]
@@ -95,8 +95,3 @@ def comparisons(agents: Mapping[str, Sequence[Record]], greedy: bool) -> list[Co
         if before in agents and after in agents
         for row in compare(agents, before, after, greedy)
     ]
-
-
-def agents_in(results: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each scored agent's table by its key, baselines first."""
-    return {**results.get("baseline_agents", {}), **{key: results[key] for key in MODELS if results.get(key)}}
