@@ -7,7 +7,6 @@ import os
 from contextlib import closing
 from pathlib import Path
 
-from envs import registry
 from envs.errors import BadInput
 from gymdeck.commands._shared import add_env_flags, find_run, open_env, safe, say
 
@@ -15,9 +14,11 @@ _DIFFICULTY = 2
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    from envs.registry import ENV_HELP
+
     parser.epilog = "The variables ENV_URL, MAX_STEPS, GROUP_SIZE, DIFFICULTY and SEED stand in for flags not given."
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("env", metavar="ENV", nargs="?", help=f"{registry.ENV_HELP}. Or a run's folder")
+    source.add_argument("env", metavar="ENV", nargs="?", help=f"{ENV_HELP}. Or a run's folder")
     source.add_argument("--env-url", metavar="URL", help="The same as ENV")
     source.add_argument("--run", metavar="DIR", help="Take pairs from this run's GRPO groups. A folder or a name")
     parser.add_argument("--output", type=Path, default=Path("pairs.jsonl"), help="Default: %(default)s")

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,7 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from envs import registry
 from envs.errors import BadInput
-from envs.user.rows import MAX_DATA_BYTES as MAX_DATA_BYTES
-from envs.user.rows import read_rows
+from envs.user.rows.json_rows import without_repeats
 from training.config.names import name_settings
 from training.config.settings import FORMAT
 
@@ -34,17 +32,14 @@ _OLD_BOOLEANS = {
 }
 
 
-def _read_text(path: Path, limit: int) -> str:
+def _read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > limit:
-            raw = None
-        else:
-            with path.open("rb") as file:
-                raw = file.read(limit + 1)  # A pipe or a device has no size.
+        with path.open("rb") as file:
+            raw = file.read(MAX_CONFIG_BYTES + 1)
     except (OSError, ValueError) as error:
         raise BadInput(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-    if raw is None or len(raw) > limit:
-        raise BadInput(f"{path} is larger than {limit // 2**10:,} KiB, the most that is read.")
+    if len(raw) > MAX_CONFIG_BYTES:
+        raise BadInput(f"{path} is larger than {MAX_CONFIG_BYTES // 2**10:,} KiB, the most that is read.")
     try:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
@@ -59,7 +54,7 @@ def _read_text(path: Path, limit: int) -> str:
     return text
 
 
-def _check_size(data: Any, most: float = float("inf")) -> None:
+def _check_size(data: Any) -> None:
     """Refuses data that is too deep or too large. It stops at the limit, since YAML aliases can stand for billions."""
     waiting, seen = [(data, 1)], 0
     while waiting:
@@ -68,17 +63,9 @@ def _check_size(data: Any, most: float = float("inf")) -> None:
             seen += len(value)
             if depth > MAX_DEPTH:
                 raise RecursionError
-            if seen > most:
-                raise ValueError(f"it holds more than {most:,} values")
+            if seen > MAX_CONFIG_VALUES:
+                raise ValueError(f"it holds more than {MAX_CONFIG_VALUES:,} values")
             waiting += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
-
-
-def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    table: dict[Any, Any] = {}
-    for key, value in pairs:
-        if table.setdefault(key, value) is not value and table[key] != value:
-            raise ValueError(f"{key!r} is given twice, with different values")
-    return table
 
 
 class _Constructor(SafeConstructor):
@@ -102,7 +89,7 @@ class _Constructor(SafeConstructor):
     def flatten_mapping(self, node: MappingNode) -> None:
         scalars = [(key.value, value.value) for key, value in node.value if isinstance(key, ScalarNode)]
         if node.merge is None:
-            _without_repeats((key, value) for key, value in scalars if key != "<<")
+            without_repeats([pair for pair in scalars if pair[0] != "<<"])
         super().flatten_mapping(node)
         if len(node.value) > MAX_CONFIG_VALUES:
             raise ValueError(f"it holds more than {MAX_CONFIG_VALUES:,} values")
@@ -110,7 +97,7 @@ class _Constructor(SafeConstructor):
 
 def _parse_json(text: str) -> Any:
     # json5 leaves an escaped emoji as two halves, which the round trip joins.
-    return json.loads(json.dumps(json5.loads(text, object_pairs_hook=_without_repeats)))
+    return json.loads(json.dumps(json5.loads(text, object_pairs_hook=without_repeats)))
 
 
 def _parse_yaml(text: str) -> Any:
@@ -144,7 +131,7 @@ def _cause(error: Exception) -> str:
 def read_config_file(path: str | Path) -> dict[str, Any]:
     """The table in a TOML, JSON or YAML file. A run's own config.json will do."""
     path = Path(path).expanduser()
-    text = _read_text(path, MAX_CONFIG_BYTES)
+    text = _read_text(path)
     if not text.strip():
         raise BadInput(f"{path} is empty. Write settings in it, or leave it out.")
     # Web pages put no-break spaces in indentation and around a key's = or colon.
@@ -152,7 +139,7 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
     syntax = _syntax_of(path, text)
     try:
         data = tomllib.loads(text) if syntax == "TOML" else _parse_json(text) if syntax == "JSON" else _parse_yaml(text)
-        _check_size(data, MAX_CONFIG_VALUES)
+        _check_size(data)
     except (ValueError, OverflowError, RecursionError, YAMLError) as error:
         hint = " Replace its curly quotes with straight ones." if re.search("[\u201c\u201d]", text) else ""
         raise BadInput(f"{path} is not valid {syntax}: {_cause(error)}.{hint}") from None
@@ -188,7 +175,3 @@ def read_settings(path: str | Path) -> dict[str, Any]:
         settings["env"], found = registry.beside(folder, env, options if isinstance(options, dict) else {})
         settings |= {"env_options": found} if found else {}
     return settings | ({"out": str(out[0])} if out and out[0] else {})
-
-
-def read_jsonl(path: str | Path) -> list[tuple[int, dict[str, Any]]]:
-    return list(read_rows(path))
