@@ -101,14 +101,19 @@ class _Renaming:
     def __init__(self, model: Any) -> None:
         self._model, self._decoder = model, model.get_decoder()
         self._prefix = next((f"{name}." for name, module in model.named_modules() if module is self._decoder), "")
-        self._has_senses = any(_NOT_TEXT.search(f"{name}.") for name, _ in model.named_modules())
+        self._is_multimodal = any(_NOT_TEXT.search(f"{name}.") for name, _ in model.named_modules())
 
     def weights(self, folder: Path) -> dict[str, Tensor]:
-        """Under this model's names. Weights for a vision or audio tower that was not loaded never affect text."""
+        """Under this model's names, without those that never affect its text.
+
+        They are those of a vision or audio tower that was not loaded, and those of TRL's frozen copy of the adapter,
+        `ref`, which PEFT saves along with any embeddings.
+        """
+        saved = {name.removeprefix(_PEFT): weight for name, weight in load_file(folder / adapter_files.WEIGHTS).items()}
         return {
-            _PEFT + _SLOTS.sub("", self._layer(name.removeprefix(_PEFT))): weight
-            for name, weight in load_file(folder / adapter_files.WEIGHTS).items()
-            if self._has_senses or not _NOT_TEXT.match(_unwrapped(name.removeprefix(_PEFT)))
+            _PEFT + _SLOTS.sub("", self._layer(name)): weight
+            for name, weight in saved.items()
+            if "ref" not in name.split(".") and (self._is_multimodal or not _NOT_TEXT.match(_unwrapped(name)))
         }
 
     def config(self, config: Any, weight_names: list[str]) -> None:

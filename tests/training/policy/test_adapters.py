@@ -78,6 +78,8 @@ def test_every_kind_of_adapter_gives_the_logits_of_plain_peft(kind, tied_model, 
     assert_same(scores.logprobs, expected[0, :-1].log_softmax(-1).gather(1, IDS[0, 1:, None])[:, 0])
     assert warm.tokenizer.chat_template.startswith("Mine.") == ("added" in kind)
 
+    if "added" in kind:  # As TRL does for the KL term.
+        warm.model.add_adapter("ref", warm.model.peft_config["default"])
     warm.save(tmp_path / "ours")
     loading.load(str(tmp_path / "ours"), merge=True).save(tmp_path / "merged")
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(IDS).logits, expected)
