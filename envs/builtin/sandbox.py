@@ -87,7 +87,7 @@ class Sandbox:
         """Load `source` in a fresh interpreter and make `calls` in order. They share the source's globals."""
         run, crashed = self._attempt(source, calls)
         if crashed:
-            # Something else may have killed the worker. The code is blamed only if a fresh worker dies too.
+            # Something else may have killed the worker. The code is blamed only if it crashes one again.
             if self._attempt("", ())[1]:
                 raise SandboxError("The Python sandbox keeps crashing. Check free memory, or reinstall pydantic-monty.")
             run, _ = self._attempt(source, calls)

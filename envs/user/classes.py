@@ -26,11 +26,6 @@ from envs.user.calls import CALL_TIMEOUT, Caller, WrongShape, awaited, loading, 
 from envs.user.source import UserSource, hash_of, read_sources, sources_of, split_spec
 
 
-def source_hash(spec: str) -> str:
-    """A hash of the file in `spec` and the user's files that it imports. Nothing is run."""
-    return hash_of(read_sources(split_spec(spec)[0]))
-
-
 def load_file(spec: str, options: Mapping[str, Any]) -> Environment:
     path, name = split_spec(spec)
     sources, source = read_sources(path), UserSource(path)

@@ -10,7 +10,6 @@ from contextlib import closing, redirect_stdout, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from envs.registry import ENV_HELP
 from gymdeck.commands._shared import add_env_flags, open_env, safe
 
 if TYPE_CHECKING:
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    from envs.registry import ENV_HELP
+
     parser.epilog = 'A line that is a JSON string is decoded first, so "a\\nb" holds a newline.'
     parser.add_argument("env", metavar="ENV", help=ENV_HELP)
     parser.add_argument("--seed", type=int, default=0, help="Which problem (default: 0)")

@@ -184,7 +184,7 @@ class TableEnvironment(Environment):
             self.reply_tokens = 16 + max(len(task.encode()) for task in self.tasks)
         else:
             self.reply_tokens = min(max(256 if functions.names else 64, 16 + self._store.longest_answer // 3), 512)
-        self.simulates = True
+        self.simulates = not functions.names  # A function may give no reward, which `simulate` cannot say.
         first = [self._store[int(index)] for index in self._store.rows_in["train"][:3]]
         functions.fit(first[0], self._columns.names, self._store.cell_types)
         self._writing = self._best_writing(first) if self._columns.has_answers else None

@@ -11,7 +11,6 @@ from envs.attempt import Attempt, play_script, scripted_reply
 from envs.check import check
 from envs.core import SPLITS
 from envs.errors import BadInput, EnvironmentCrash
-from envs.user.classes import source_hash
 from tests.envs.toys import toy
 
 GAME = """
@@ -38,6 +37,10 @@ def write(tmp_path):
         return f"{tmp_path / 'game.py'}:Game"
 
     return write
+
+
+def source_hash(spec):
+    return registry.source_hash(spec, {})
 
 
 def start_of(spec, seed=0, **problem):
