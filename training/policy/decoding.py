@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from envs.actions import THINK_CLOSE, THINK_OPEN
+from envs.actions import THINK_CLOSE
 from envs.core import Reply, key_of
 from envs.errors import GymdeckError
 from envs.tokens import Choice, Tokens
 from training.policy.chat import Chat
-from training.policy.grammar import Grammar, entropies, log_probabilities, only_token
+from training.policy.grammar import Grammar, Logits, entropies, log_probabilities, only_token
+from training.policy.transfer import to_device
+
+_OVERLAP, _WINDOW = 4, 16
+"""A growing reply is decoded from its last few tokens: at least `_OVERLAP` old ones, and about `_WINDOW` in all."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,28 @@ class Decoding:
     """Called between forward passes, and may raise."""
 
 
+class _GrowingText:
+    """The text of a reply so far, at a cost for each token that does not grow with the reply."""
+
+    def __init__(self, chat: Chat, start: int) -> None:
+        self._chat, self._start = chat, start
+        self._window_start = start
+        self._settled = self._overlap = ""
+        """The text up to some token in the window, and how the window decodes up to that token."""
+
+    def of(self, ids: list[int]) -> str:
+        recent = self._chat.decode(ids[self._window_start :])
+        if recent.startswith(self._overlap):
+            text = self._settled + recent[len(self._overlap) :]
+        else:  # A new token has changed how earlier ones read.
+            text = self._chat.decode(ids[self._start :])
+        # A token may end in the middle of a character, which then decodes as U+FFFD until it is whole.
+        if len(ids) - self._window_start >= _WINDOW and not text.endswith("\ufffd"):
+            self._window_start = len(ids) - _OVERLAP
+            self._settled, self._overlap = text, self._chat.decode(ids[self._window_start :])
+        return text
+
+
 class Cursor:
     """One reply being written. Until it is `done`, it waits for the logits that follow `ids`."""
 
@@ -42,12 +70,18 @@ class Cursor:
         self.allowed: bytes | None = None
         self._choices = list(context.choices)
         self._text = ""
+        self._growing = _GrowingText(decoding.chat, self.start)
         self._cut_off = False
         self._matcher: Any = None
         chat = decoding.chat
         if decoding.grammar and chat.thinks and not chat.opens_thinking:
-            self._append(chat.encode(THINK_OPEN))
+            self._append(chat.think_open)
         self._follow_grammar()
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the reply may have."""
+        return self.limit - len(self.ids)
 
     def choose(self, token: int, logprob: float, entropy: float) -> None:
         self._choices.append(Choice(len(self.ids), logprob, entropy, self.allowed))
@@ -58,16 +92,18 @@ class Cursor:
         return Reply(self._text, self._cut_off, Tokens(tuple(self.ids), tuple(self._choices)))
 
     def _append(self, tokens: Sequence[int]) -> None:
-        tokens = tokens[: self.limit - len(self.ids)]
+        tokens = tokens[: self.room]
         self.ids += tokens
         decoding = self.decoding
-        self._text = decoding.chat.decode(self.ids[self.start :])
+        self._text = self._growing.of(self.ids)
         self.done = self.ids[-1] in decoding.chat.stop_ids or decoding.complete(self._text)
         if not self.done and self._matcher is not None:
             self._matcher.consume_tokens(list(tokens))
             self.done = self._matcher.is_stopped()
         if not self.done and len(self.ids) >= self.limit:
             self.done = self._cut_off = True
+        if self.done:
+            self._text = decoding.chat.decode(self.ids[self.start :])
         if decoding.on_text:
             decoding.on_text(self._text)
 
@@ -93,38 +129,35 @@ class Cursor:
             self._append(forced)
 
 
-def draw(cursors: Sequence[Cursor], logits: torch.Tensor, rows: Sequence[int]) -> None:
-    """Extend each cursor by one token, from its row of `logits`.
+def draw(cursors: Sequence[Cursor], logits: Logits, rows: Sequence[int]) -> None:
+    """Extend each cursor by one token, from its row of `logits`. The host waits for the device once.
 
     The random number is keyed by the episode and the token's position, and picks a token from the cumulative
     distribution. So a reply does not depend on what shares its batch, on drafts, or on the engine.
     """
-    decoding = cursors[0].decoding
+    decoding, device = cursors[0].decoding, logits.values.device
     distinct: dict[tuple[int, bytes | None], int] = {}
     shared = [
         distinct.setdefault((row, cursor.allowed), len(distinct)) for cursor, row in zip(cursors, rows, strict=True)
     ]
-    logprobs = log_probabilities(
-        logits[[row for row, _ in distinct]], [allowed for _, allowed in distinct], decoding.temperature
-    )
+    needed = logits.values.index_select(0, to_device([row for row, _ in distinct], device))
+    logprobs = log_probabilities(Logits(needed, logits.tokens), [mask for _, mask in distinct], decoding.temperature)
     probabilities = logprobs.exp()
-    entropy = entropies(logprobs, probabilities)
-    if not entropy.isfinite().all():
-        raise GymdeckError("The model's output is not finite. Lower the learning rate, or use float32 or bf16.")
-    index = torch.tensor(shared, device=logits.device)
+    lines, places = to_device([shared, range(len(cursors))], device).unbind()
     if decoding.greedy:
-        tokens = logprobs.argmax(-1)[index]
+        columns = logprobs.argmax(-1)[lines]
     else:
         # A row of draws for each distribution: the same numbers for all, of which each cursor reads its own.
         cumulative = probabilities.cumsum(-1)
-        uniform = torch.tensor(
-            [key_of(cursor.key, len(cursor.ids)) / 2**63 for cursor in cursors], device=logits.device
-        )
-        found = torch.searchsorted(cumulative, cumulative[:, -1:] * uniform, right=True)
-        tokens = found[index, torch.arange(len(cursors), device=logits.device)].clamp(max=logits.shape[1] - 1)
-        impossible = logprobs[index, tokens].isinf()  # Rounding at the very end of the distribution.
-        if impossible.any():
-            tokens = torch.where(impossible, logprobs.argmax(-1)[index], tokens)
-    drawn = zip(cursors, tokens.tolist(), logprobs[index, tokens].tolist(), entropy[index].tolist(), strict=True)
-    for cursor, token, logprob, token_entropy in drawn:
-        cursor.choose(token, logprob, token_entropy)
+        uniform = np.array([key_of(cursor.key, len(cursor.ids)) / 2**63 for cursor in cursors], np.float32)
+        found = torch.searchsorted(cumulative, cumulative[:, -1:] * to_device(uniform, device), right=True)
+        columns = found[lines, places].clamp_(max=needed.shape[1] - 1)
+    # Float32 holds any token's number exactly, so one transfer brings everything back.
+    drawn = torch.stack([columns.float(), logprobs[lines, columns], entropies(logprobs, probabilities)[lines]], 1)
+    results = drawn.cpu().tolist()
+    if not all(math.isfinite(entropy) for _, _, entropy in results):
+        raise GymdeckError("The model's output is not finite. Lower the learning rate, or use float32 or bf16.")
+    for cursor, line, (column, logprob, entropy) in zip(cursors, shared, results, strict=True):
+        if logprob == -math.inf:  # Rounding at the very end of the distribution landed on a banned token.
+            logprob, column = (value.item() for value in logprobs[line].max(0))
+        cursor.choose(int(column if logits.tokens is None else logits.tokens[int(column)]), logprob, entropy)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from envs.core import key_of
 from envs.errors import GymdeckError
@@ -19,12 +21,16 @@ from training.policy.plain.scorer import PlainScorer
 from training.policy.samplers import Sampler
 from training.policy.scorers import Scorer, Scores
 from training.policy.tree.decoder import Decoder, Unsupported
+from training.policy.tree.memory import Memory
 from training.policy.tree.sampler import TreeSampler
 from training.policy.tree.scorer import TreeScorer
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 _SMALLEST_BUDGET = 16
+_DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""All but cuDNN's, which recent cards prefer. It builds a graph for each shape, and prompts come in every length."""
 
 
 class Engine:
@@ -38,24 +44,32 @@ class Engine:
         drafts: bool = True,
         checkpointing: bool = False,
         merge: bool = True,
+        accelerated: bool | None = None,
     ) -> None:
+        """`accelerated` takes a GPU's branches or a CPU's whatever the device is, for tests and benchmarks."""
         self.policy, self.budget = policy, budget
         self.name = "plain"
         self.fallback: str | None = None
         """Why the tree was asked for and not used."""
         self.sampler: Sampler = PlainSampler(policy.model)
         self.scorer: Scorer = PlainScorer(policy.model)
+        self.samples_exactly = True
+        """False where the sampler's copy of the adapter is rounded, so that its probabilities are not the model's."""
         self._decoder: Decoder | None = None
+        self._keeping = False
+        accelerated = policy.device.type != "cpu" if accelerated is None else accelerated
         if name == "tree":
             try:
-                decoder = Decoder(policy.model, merge and not policy.autocasts, checkpointing)
+                decoder = Decoder(policy.model, _DTYPES[policy.precision], accelerated, merge, checkpointing)
                 self._check(decoder)
             except Unsupported as cause:
                 self.fallback = f"The tree engine cannot serve this model exactly: {cause}. Using the plain engine."
                 _log.warning(self.fallback)
             else:
                 self.name, self._decoder = "tree", decoder
-                self.sampler, self.scorer = TreeSampler(decoder, drafts), TreeScorer(decoder)
+                memory = Memory(decoder)
+                self.sampler, self.scorer = TreeSampler(decoder, memory, drafts), TreeScorer(decoder, memory)
+                self.samples_exactly = policy.precision == "float32" or policy.autocasts or not decoder.copies
         if checkpointing and self.name == "plain":
             policy.model.activation_checkpointing_enable()
 
@@ -75,7 +89,17 @@ class Engine:
     def sample(self, cursors: Sequence[Cursor]) -> None:
         """Write every cursor's reply to its end."""
         if cursors:
-            self._within_memory(lambda: self.sampler.sample(cursors, self.budget))
+            self._within_memory(lambda: self.sampler.sample(cursors, self.budget, self._keeping))
+
+    @contextmanager
+    def sampling_for_update(self) -> Iterator[None]:
+        """What is sampled inside this block goes to `backward` next, which may then skip its forward pass."""
+        self.sampler.forget()  # Nodes that an evaluation left have no activations, and a resumed run would lack them.
+        self._keeping = True
+        try:
+            yield
+        finally:
+            self._keeping = False
 
     def score(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[Scores]:
         return self._within_memory(lambda: self.scorer.score(rows, self.budget, temperature))
@@ -89,14 +113,16 @@ class Engine:
 
     def backward(self, rows: Sequence[Tokens], weights: Sequence[Tensor], temperature: float = 1.0) -> list[Scores]:
         """Set the gradients to those of the weighted sum of the choices' log-probabilities."""
-        self.sampler.forget()
 
         def attempt() -> list[Scores]:
             for parameter in self.policy.trainable:
                 parameter.grad = None
             return self.scorer.score(rows, self.budget, temperature, weights)
 
-        scores = self._within_memory(attempt)
+        try:
+            scores = self._within_memory(attempt)
+        finally:
+            self.sampler.forget()
         for parameter in self.policy.trainable:
             if parameter.grad is None:  # Adam skips an absent gradient, but decays its averages on a zero one.
                 parameter.grad = torch.zeros_like(parameter)
@@ -105,7 +131,7 @@ class Engine:
     def _within_memory(self, work: Callable[[], _Result]) -> _Result:
         while True:
             try:
-                with self.policy.autocast():
+                with self.policy.autocast(), sdpa_kernel(_ATTENTION_KERNELS):
                     return work()
             except RuntimeError as error:
                 if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
@@ -129,8 +155,10 @@ class Engine:
         rows = [Tokens(ids[:16], choices), Tokens(ids[:8] + ids[16:], choices)]
         expected = torch.cat([scores.logprobs for scores in self.score(rows)])
         try:
-            with self.policy.autocast():
-                found = torch.cat([scores.logprobs for scores in TreeScorer(decoder).score(rows, 64, 1.0)])
+            with self.policy.autocast(), sdpa_kernel(_ATTENTION_KERNELS):
+                found = torch.cat(
+                    [scores.logprobs for scores in TreeScorer(decoder, Memory(decoder)).score(rows, 64, 1.0)]
+                )
         except (AttributeError, RuntimeError, TypeError):
             raise Unsupported("it is not built like Llama") from None
         # Half precision leaves too much noise to see a small difference, so there only known families are trusted.

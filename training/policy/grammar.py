@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any
 
 import llguidance.hf
@@ -12,6 +14,7 @@ import torch
 from llguidance import LLMatcher, LLTokenizer
 
 from training.policy.chat import Chat
+from training.policy.transfer import to_device
 
 
 class UncompilableSchema(Exception):
@@ -50,24 +53,59 @@ class Grammar:
 
 def only_token(allowed: bytes) -> int | None:
     """The token that a bitmask forces, if it allows just one."""
-    bits = int.from_bytes(allowed, "little")
-    return bits.bit_length() - 1 if bits.bit_count() == 1 else None
+    values = np.frombuffer(allowed, np.uint8)
+    if np.count_nonzero(values) != 1:
+        return None
+    place = int(values.argmax())
+    return 8 * place + allowed[place].bit_length() - 1 if allowed[place].bit_count() == 1 else None
 
 
-def log_probabilities(logits: torch.Tensor, allowed: list[bytes | None], temperature: float) -> torch.Tensor:
+def allowed_tokens(masks: Sequence[bytes | None], vocab_size: int) -> np.ndarray | None:
+    """In order, the tokens that any of the bitmasks allows. None if a mask is missing, which allows every token."""
+    if not all(masks):
+        return None
+    union = np.bitwise_or.reduce([np.frombuffer(mask, np.uint8) for mask in set(masks) if mask])
+    return np.flatnonzero(np.unpackbits(union, count=vocab_size, bitorder="little").view(bool))
+
+
+@dataclass(frozen=True)
+class Logits:
+    values: torch.Tensor
+    tokens: np.ndarray | None = None
+    """The token of each column, in rising order. None where there is a column for every token."""
+
+    def columns(self, tokens: np.ndarray) -> np.ndarray:
+        if self.tokens is None:
+            return tokens
+        if not np.isin(tokens, self.tokens).all():
+            raise ValueError("A chosen token is not among those that its mask allows.")
+        return np.searchsorted(self.tokens, tokens)
+
+
+def log_probabilities(logits: Logits, allowed: Sequence[bytes | None], temperature: float) -> torch.Tensor:
     """Each row's distribution over its allowed tokens. Sampling and the update both use this, so they agree."""
-    logits = logits.float()
+    values = logits.values.float()
     if temperature != 1:
-        logits = logits / temperature
+        values = values / temperature
     if any(allowed):
-        banned = np.zeros(logits.shape, dtype=bool)
-        for row, mask in enumerate(allowed):
-            if mask:
-                banned[row] = (
-                    np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.shape[1], bitorder="little") == 0
-                )
-        logits = logits.masked_fill(torch.from_numpy(banned).to(logits.device), -torch.inf)
-    return logits.log_softmax(-1)
+        values = values.masked_fill(_banned(logits, allowed), -torch.inf)
+    return values.log_softmax(-1)
+
+
+def _banned(logits: Logits, allowed: Sequence[bytes | None]) -> torch.Tensor:
+    """The masks travel to the device as bits, an eighth of the size, and are unpacked there."""
+    everything = b"\xff" * max(len(mask or b"") for mask in allowed)
+    packed = np.frombuffer(bytearray().join(mask or everything for mask in allowed), np.uint8).reshape(len(allowed), -1)
+    device, width = logits.values.device, logits.values.shape[1]
+    if logits.tokens is not None:
+        return to_device(packed[:, logits.tokens >> 3] >> (logits.tokens & 7) & 1 == 0, device)
+    bits = to_device(packed[:, :, None], device) & _bit_values(device)
+    return bits.flatten(1)[:, :width] == 0
+
+
+@cache
+def _bit_values(device: torch.device) -> torch.Tensor:
+    return to_device(1 << np.arange(8, dtype=np.uint8), device)
 
 
 def entropies(logprobs: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:

@@ -13,8 +13,11 @@ class Sampler(ABC):
     """Computes the logits for replies. Which token is drawn from them is decided in `decoding.py`."""
 
     @abstractmethod
-    def sample(self, cursors: Sequence[Cursor], budget: int) -> None:
-        """Write every cursor's reply to its end, with about `budget` tokens in a forward pass."""
+    def sample(self, cursors: Sequence[Cursor], budget: int, keep: bool = False) -> None:
+        """Write every cursor's reply to its end, with about `budget` tokens in a forward pass.
+
+        With `keep`, an update on these replies will follow, for which the sampler may keep its forward pass.
+        """
 
     def forget(self) -> None:  # noqa: B027 - a sampler need not keep anything between calls
         """Drop whatever was computed with the present weights, and give its memory back."""

@@ -109,25 +109,18 @@ def test_no_forward_pass_or_cache_outgrows_the_budget_with_the_batch(tiny_model)
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
     rows = [tokens_of(episode) for episode in play(engine, Chatter(), groups=12)]
     assert max(sizes) <= 128
-    assert len(engine.sampler._cache.states) <= 24 * 128
+    assert engine.sampler._memory.cache.capacity <= 24 * 128
     engine.backward(rows, [torch.ones(len(row.choices)) for row in rows])
     assert max(sizes) <= max(len(row.ids) for row in rows) + 32
 
 
-def test_an_update_holds_about_the_activations_that_the_memory_estimate_counts(real_model):
-    engine, held = Engine(trainable(real_model)), {}
-    row = Tokens(tuple(range(100, 229)), (Choice(128),))
-
-    def note(tensor):
-        if 128 in tensor.shape or 384 in tensor.shape[2:]:  # One row for each token, or for each of its heads.
-            held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // 4
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        engine.scorer._states([row])
-    config = engine.policy.model.config
-    counted = footprint._activations(config.hidden_size, config.intermediate_size, merged=True)
-    assert sum(held.values()) / 128 / config.num_hidden_layers == pytest.approx(counted, rel=0.15)
+def test_an_update_holds_about_the_activations_that_the_memory_estimate_counts(tmp_path):
+    hidden, inner, budget = 72, 192, 128  # The proportions of SmolLM2.
+    shape = {"hidden_size": hidden, "intermediate_size": inner, "num_attention_heads": 9, "num_key_value_heads": 3}
+    engine = Engine(trainable(tiny.build(tmp_path, head_dim=8, **shape)), budget=budget)
+    engine.backward([Tokens(tuple(range(100, 229)), (Choice(128),))], [torch.ones(1)])
+    counted = footprint._activations(hidden, inner, merged=True)
+    assert engine.scorer._memory.kept.nbytes / 4 / budget / 2 == pytest.approx(counted, rel=0.15)
 
 
 def test_sampling_follows_changed_weights(tiny_model):

@@ -9,6 +9,7 @@ import torch
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from training.policy.decoding import Cursor, draw
+from training.policy.grammar import Logits
 from training.policy.samplers import Sampler
 
 _CACHED_PER_BUDGET = 8
@@ -18,7 +19,7 @@ class PlainSampler(Sampler):
     def __init__(self, model: Any) -> None:
         self._model = model
 
-    def sample(self, cursors: Sequence[Cursor], budget: int) -> None:
+    def sample(self, cursors: Sequence[Cursor], budget: int, keep: bool = False) -> None:
         live = [cursor for cursor in cursors if not cursor.done]
         size = max(1, _CACHED_PER_BUDGET * budget // max(cursor.limit for cursor in cursors))
         training = self._model.training
@@ -37,7 +38,7 @@ class PlainSampler(Sampler):
         self._model.generate(
             input_ids=torch.tensor(ids, device=device),
             attention_mask=torch.tensor([[0] * pad + [1] * (width - pad) for pad in padding], device=device),
-            max_new_tokens=max(cursor.limit - len(cursor.ids) for cursor in cursors),
+            max_new_tokens=max(cursor.room for cursor in cursors),
             logits_processor=LogitsProcessorList([_Draw(cursors, padding)]),
             stopping_criteria=StoppingCriteriaList([_Done(cursors)]),
             pad_token_id=chat.end_of_turn,
@@ -63,7 +64,7 @@ class _Draw(LogitsProcessor):
         fed = [(cursor, input_ids.shape[1] - pad) for cursor, pad in zip(self._cursors, self._padding, strict=True)]
         rows = [row for row, (cursor, count) in enumerate(fed) if not cursor.done and count == len(cursor.ids)]
         if rows:
-            draw([self._cursors[row] for row in rows], scores, rows)
+            draw([self._cursors[row] for row in rows], Logits(scores), rows)
         tokens = [[cursor.ids[min(count, len(cursor.ids) - 1)]] for cursor, count in fed]
         return torch.full_like(scores, -torch.inf).scatter_(1, torch.tensor(tokens, device=scores.device), 0.0)
 

@@ -9,22 +9,23 @@ import torch
 from torch import Tensor
 
 from envs.tokens import Tokens
-from training.policy.scorers import Scorer, model_input
+from training.policy.grammar import Logits
+from training.policy.scorers import Forward, Scorer, model_input, sharing_order
 
 
 class PlainScorer(Scorer):
     def __init__(self, model: Any) -> None:
         self._model = model
 
-    def _packs(self, rows: Sequence[Tokens], order: list[int], budget: int) -> Iterator[list[int]]:
+    def _forward_passes(self, rows: Sequence[Tokens], budget: int) -> Iterator[Forward]:
         pack: list[int] = []
-        for index in sorted(order, key=lambda index: len(model_input(rows[index]))):
+        for index in sorted(sharing_order(rows), key=lambda index: len(model_input(rows[index]))):
             if pack and (len(pack) + 1) * len(model_input(rows[index])) > budget:
-                yield pack
+                yield Forward(pack, *self._states([rows[member] for member in pack]))
                 pack = []
             pack.append(index)
         if pack:
-            yield pack
+            yield Forward(pack, *self._states([rows[member] for member in pack]))
 
     def _states(self, rows: list[Tokens]) -> tuple[Tensor, list[int]]:
         inputs = [model_input(row) for row in rows]
@@ -43,5 +44,5 @@ class PlainScorer(Scorer):
         ]
         return logits.flatten(0, 1), sources
 
-    def _logits(self, states: Tensor) -> Tensor:
-        return states
+    def _logits(self, states: Tensor, masks: Sequence[bytes | None]) -> Logits:
+        return Logits(states)

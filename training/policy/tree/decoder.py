@@ -6,177 +6,187 @@ Python as in arithmetic, and takes only one dense mask. `engine.py` checks at st
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from training.machine import footprint
+from training.policy.transfer import to_device
+from training.policy.tree.attention import Blocks, Heads, Layout
+from training.policy.tree.cache import Cache, KeptActivations
+from training.policy.tree.head import Head
+from training.policy.tree.layer import Layer
 from training.policy.tree.products import return_freed_memory
-from training.policy.tree.projections import FrozenProjection, MergedProjection, Projection, mergeable
-from training.policy.tree.token_tree import Run, TokenTree, attention_blocks
+from training.policy.tree.projections import PackedProjection, Projection, SamplingCopy, mergeable
+from training.policy.tree.token_tree import Run, TokenTree
+
+_BLOCK_OVERHEAD = {False: 3_500, True: 200_000}
+"""What one more block of attention costs, in pairs of a query and a key, on a CPU and on an accelerator."""
 
 
 class Unsupported(Exception):
     """The tree cannot serve this model exactly."""
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """What all layers need to know about the nodes of one call."""
-
-    nodes: Tensor
-    cos: Tensor
-    sin: Tensor
-    blocks: list[tuple[int, Tensor, Tensor]]
-    """A number of queries, the nodes they attend to, and an additive mask."""
-
-
-class Cache:
-    """For each node of a tree: its keys and values in every layer, and its final state."""
-
-    def __init__(self, layers: Tensor, states: Tensor) -> None:
-        self.layers, self.states = layers.unbind(), states
+def free_memory(device: torch.device) -> float:
+    """Bytes that an accelerator can still give this process. Other devices that take its branches set no limit."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return math.inf
 
 
 class Decoder:
-    def __init__(self, model: Any, merge: bool = True, checkpointing: bool = False) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, accelerated: bool, merge: bool, checkpointing: bool) -> None:
+        """`dtype` is the precision of the arithmetic, which under autocast is not that of the weights."""
         config = model.config
         kinds = set(getattr(config, "layer_types", None) or ())
         if kinds - {"full_attention"} or (not kinds and getattr(config, "sliding_window", None)):
             raise Unsupported("it has layers that do not attend to the whole context")
+        self.dtype, self.accelerated, self._checkpointing = dtype, accelerated, checkpointing
+        small = sum(weight.numel() for weight in model.parameters()) <= footprint.MERGE_UP_TO
+        packs = merge and small and not accelerated and dtype == torch.float32
+
+        def projection(*modules: Any) -> Projection:
+            return PackedProjection(*modules) if packs and all(map(mergeable, modules)) else Projection(*modules)
+
         try:
-            self._body = model.get_decoder()
-            if self._body.rotary_emb.rope_type not in ("default", "linear", "llama3", "yarn"):
+            self._body = body = model.get_decoder()
+            if body.rotary_emb.rope_type not in ("default", "linear", "llama3", "yarn"):
                 raise Unsupported("its position encoding changes with the length of the context")
-            merge = merge and sum(weight.numel() for weight in model.parameters()) <= footprint.MERGE_UP_TO
-            self._layers = [_Layer(layer, config, merge) for layer in self._body.layers]
+            self._layers = [Layer(layer, projection) for layer in body.layers]
+            head_width = body.layers[0].self_attn.head_dim
+            self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_width)
+            self.head = Head(body.norm, model.get_output_embeddings(), packs, narrows=not accelerated)
+            self._hidden, self._inner = config.hidden_size, config.intermediate_size
         except AttributeError:
             raise Unsupported("it is not built like Llama") from None
-        self._head = model.get_output_embeddings()
-        self.logits = FrozenProjection(self._head) if merge and mergeable(self._head) else Projection(self._head)
         return_freed_memory()
-        self._checkpointing = checkpointing
         self._stale = True
-        widths = config.hidden_size, config.intermediate_size, self._layers[0].kv_heads * self._layers[0].head_dim
-        self.cached_per_budget = footprint.cached_per_budget(*widths, checkpointing)
-        self.device: torch.device = self._head.weight.device
+        self.copies = merge and accelerated and not getattr(model, "is_quantized", False)
+        """Whether the sampler may use a merged copy of the layers, which is dropped before an update."""
+        kv_width = self.heads.keys * head_width
+        self.cached_per_budget = footprint.cached_per_budget(self._hidden, self._inner, kv_width, checkpointing)
+        # An empty tensor with the width, precision and device of the residual stream.
+        self._no_states = body.embed_tokens.weight.new_empty(0, self._hidden)
+        self.device = self._no_states.device
+        # A rotation has a cosine and a sine for each head. Those of the value heads are 1 and 0 at every position.
+        turns = [1.0] * (self.heads.queries + self.heads.keys) + [0.0] * self.heads.keys
+        self._turns = self._no_states.new_tensor(turns)[:, None]
+        self._no_turn = torch.stack([1 - self._turns, 0 * self._turns])
 
     def weights_changed(self) -> None:
         self._stale = True
 
-    def cache(self, nodes: int) -> Cache:
-        layer, weight = self._layers[0], self._head.weight
-        layers = weight.new_empty(len(self._layers), nodes, 2 * layer.kv_heads, layer.head_dim)
-        return Cache(layers, weight.new_empty(nodes, weight.shape[1]))
+    def new_cache(self) -> Cache:
+        return Cache(len(self._layers), self.heads, self._no_states, self.dtype)
 
-    def __call__(self, tree: TokenTree, runs: Sequence[Run], cache: Cache | None = None) -> Tensor:
-        """The final states of the runs' nodes. With no cache, the runs must be a whole new tree, in order."""
-        x, layout = self._embed(tree, runs)
-        for index, layer in enumerate(self._layers):
+    def sampling_layers(self) -> list[Layer]:
+        """On an accelerator, a merged copy of the layers if it takes at most half of the free memory."""
+        size = sum(weight.numel() for weight in self._body.layers.parameters()) * self.dtype.itemsize
+        if not self.copies or size > free_memory(self.device) / 2:
+            return self._current_layers()
+
+        def projection(*modules: Any) -> Projection:
+            return SamplingCopy(*modules, dtype=self.dtype) if all(map(mergeable, modules)) else Projection(*modules)
+
+        return [Layer(layer, projection) for layer in self._body.layers]
+
+    def forward(self, tree: TokenTree, runs: Sequence[Run]) -> Tensor:
+        """The states after the last layer of a whole new tree, whose nodes the runs give in order."""
+        x, layout = self._begin(tree, runs)
+        for layer in self._current_layers():
             if self._checkpointing and torch.is_grad_enabled():
                 x = checkpoint(layer, x, layout, None, use_reentrant=False)
             else:
-                x = layer(x, layout, cache.layers[index] if cache else None)
-        states = _norm(self._body.norm, x)
-        if cache:
-            cache.states[layout.nodes] = states.to(cache.states.dtype)
-        return states
+                x = layer(x, layout, None)
+        return x
 
     def top_states(self, tree: TokenTree, runs: Sequence[Run]) -> tuple[Tensor, Tensor]:
         """For a whole new tree: the residual stream that enters the last MLP, and that MLP's gated hidden units."""
-        x, layout = self._embed(tree, runs)
-        *lower, last = self._layers
+        x, layout = self._begin(tree, runs)
+        *lower, last = self._current_layers()
         for layer in lower:
             x = layer(x, layout, None)
         x = last.attention(x, layout, None)
         return x, last.hidden(x)
 
-    def _embed(self, tree: TokenTree, runs: Sequence[Run]) -> tuple[Tensor, _Layout]:
+    def extend(self, cache: Cache, runs: Sequence[Run], layers: Sequence[Layer]) -> None:
+        """Compute the runs' nodes into the cache, which already holds their other ancestors."""
+        self.fill(cache, *self._begin(cache.tree, runs), layers)
+
+    def fill(self, cache: Cache, x: Tensor, layout: Layout, layers: Sequence[Layer]) -> None:
+        for layer, memory in zip(layers, cache.layers, strict=True):
+            x = layer(x, layout, memory)
+        cache.states.index_copy_(0, layout.nodes, x.to(cache.states.dtype))
+
+    def trained_layers(self) -> range:
+        """The layers from the lowest that is trained, if an update can run from kept activations, and else none."""
+        projections = [projection for layer in self._current_layers() for projection in layer.projections]
+        packed = all(isinstance(part, PackedProjection) and not part.trains_base for part in projections)
+        if not packed or self._checkpointing or _is_trained(self._body.embed_tokens):
+            return range(0)
+        count = len(self._layers)
+        return range(next((index for index in range(count) if _is_trained(self._body.layers[index])), count), count)
+
+    def new_activations(self, capacity: int) -> KeptActivations:
+        qkv = (self.heads.queries + 2 * self.heads.keys) * self.heads.width
+        return KeptActivations(self.trained_layers(), (self._hidden, qkv, self._hidden, 2 * self._inner), capacity)
+
+    @torch.no_grad()
+    def extend_keeping(self, cache: Cache, runs: Sequence[Run], kept: KeptActivations) -> None:
+        """As `extend`, and keep the nodes' activations as far as there is room."""
+        x, layout = self._begin(cache.tree, runs)
+        rows = kept.claim([node for run in runs for node in run.nodes])
+        for index, layer in enumerate(self._current_layers()):
+            x, activations = layer.forward_keeping(x, layout, cache.layers[index])
+            kept.write(index, rows, activations)
+        cache.states.index_copy_(0, layout.nodes, x)
+
+    def backward(self, runs: Sequence[Run], kept: KeptActivations, rows: Tensor, grad: Tensor) -> None:
+        """Backpropagate `grad` from the states of a whole tree, whose nodes' activations are in `rows` of `kept`."""
+        layout, layers = self._layout(runs), self._current_layers()
+        for index in reversed(kept.layers):
+            layers[index].backward(kept.stores[index], rows, layout, grad, index == kept.layers.start)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._body.embed_tokens(tokens)
+
+    def angles(self, depths: Tensor) -> Tensor:
+        """For each depth, the cosines and the signed sines of the rotary embedding."""
+        cos, sin = (part[0] for part in self._body.rotary_emb(self._no_states, depths[None]))
+        first, second = sin.chunk(2, -1)
+        return torch.stack([cos, torch.cat([-first, second], -1)], 1)[:, :, None]
+
+    def rotation(self, angles: Tensor) -> Tensor:
+        return torch.addcmul(self._no_turn, angles, self._turns)
+
+    def _current_layers(self) -> list[Layer]:
         if self._stale:
             for layer in self._layers:
-                layer.refresh()
+                for projection in layer.projections:
+                    projection.refresh()
+            self.head.refresh()
             self._stale = False
-        nodes = [node for run in runs for node in run.nodes]
-        x = self._body.embed_tokens(torch.tensor([tree.tokens[node] for node in nodes], device=self.device))
-        return x, self._layout(runs, nodes, x)
+        return self._layers
 
-    def _layout(self, runs: Sequence[Run], nodes: list[int], x: Tensor) -> _Layout:
-        depths = torch.tensor(
-            [[depth for run in runs for depth in range(run.start, len(run.path))]], device=self.device
-        )
-        cos, sin = (part[0, :, None] for part in self._body.rotary_emb(x, depths))
-        half = sin.shape[-1] // 2
-        blocks = []
-        # One more block costs about 3,500 query-key pairs on a CPU. A GPU would rather have one large kernel.
-        for keys, visible in attention_blocks(runs, 3_500 if self.device.type == "cpu" else 2_000_000):
-            hidden = torch.from_numpy(~visible).to(self.device)
-            mask = x.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-            blocks.append((len(mask), torch.from_numpy(keys).to(self.device), mask.repeat(self._layers[0].share, 1)))
-        signed_sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
-        return _Layout(torch.tensor(nodes, device=self.device), cos, signed_sin, blocks)
+    def _begin(self, tree: TokenTree, runs: Sequence[Run]) -> tuple[Tensor, Layout]:
+        tokens = [tree.tokens[node] for run in runs for node in run.nodes]
+        return self.embed(to_device(tokens, self.device)), self._layout(runs)
+
+    def _layout(self, runs: Sequence[Run]) -> Layout:
+        send = partial(to_device, device=self.device)
+        nodes = send([node for run in runs for node in run.nodes])
+        rotation = self.rotation(self.angles(send([depth for run in runs for depth in range(run.start, run.end)])))
+        return Blocks(self.heads, nodes, rotation, runs, _BLOCK_OVERHEAD[self.accelerated], self.dtype)
 
 
-def _norm(module: Any, x: Tensor) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], module.weight.to(x.dtype), module.variance_epsilon)
-
-
-class _Layer:
-    def __init__(self, layer: Any, config: Any, merge: bool) -> None:
-        def projection(*modules: Any) -> Projection:
-            return MergedProjection(*modules) if merge and all(map(mergeable, modules)) else Projection(*modules)
-
-        attention, mlp = layer.self_attn, layer.mlp
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.share = self.heads // self.kv_heads
-        self.head_dim, self._scale = attention.head_dim, attention.scaling
-        self._norms = partial(_norm, layer.input_layernorm), partial(_norm, layer.post_attention_layernorm)
-        self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
-        self._qkv = projection(attention.q_proj, attention.k_proj, attention.v_proj)
-        self._out = projection(attention.o_proj)
-        self._gate_up = projection(mlp.gate_proj, mlp.up_proj)
-        self._down = projection(mlp.down_proj)
-        self._activation = mlp.act_fn
-
-    def refresh(self) -> None:
-        for projection in (self._qkv, self._out, self._gate_up, self._down):
-            projection.refresh()
-
-    def __call__(self, x: Tensor, layout: _Layout, cache: Tensor | None) -> Tensor:
-        x = self.attention(x, layout, cache)
-        return x + self._down(self._gate_up(x, self._norms[1]), self._gated)
-
-    def hidden(self, x: Tensor) -> Tensor:
-        return self._gated(self._gate_up(x, self._norms[1]))
-
-    def attention(self, x: Tensor, layout: _Layout, cache: Tensor | None) -> Tensor:
-        qkv = self._qkv(x, self._norms[0]).view(len(x), -1, self.head_dim)
-        qk, values = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
-        if self._head_norms:
-            parts = zip(self._head_norms, qk.split([self.heads, self.kv_heads], 1), strict=True)
-            qk = torch.cat([_norm(module, part) for module, part in parts], 1)
-        qk = torch.addcmul(qk * layout.cos, qk.roll(self.head_dim // 2, -1), layout.sin)
-        queries, keys = qk.split([self.heads, self.kv_heads], 1)
-        memory = torch.cat([keys, values], 1)
-        if cache is not None:
-            memory = cache.index_copy_(0, layout.nodes, memory.to(cache.dtype))
-        blocks = zip(queries.split([count for count, _, _ in layout.blocks]), layout.blocks, strict=True)
-        attended = [self._attend(part, memory.index_select(0, nodes), mask) for part, (_, nodes, mask) in blocks]
-        return x + self._out(torch.cat(attended) if len(attended) > 1 else attended[0])
-
-    def _gated(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, -1)
-        return self._activation(gate) * up
-
-    def _attend(self, queries: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
-        # Heads that share a key head are stacked as more queries, so that keys are not copied for each.
-        count = len(queries)
-        keys, values = memory.transpose(0, 1)[None].chunk(2, 1)
-        stacked = queries.transpose(0, 1).reshape(1, self.kv_heads, self.share * count, self.head_dim)
-        attended = functional.scaled_dot_product_attention(stacked, keys, values, mask, scale=self._scale)
-        return attended[0].unflatten(1, (self.share, count)).permute(2, 0, 1, 3).reshape(count, -1)
+def _is_trained(module: torch.nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())

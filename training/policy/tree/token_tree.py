@@ -6,7 +6,7 @@ New nodes go through the model as a single row. Each has its depth as its positi
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,6 +22,10 @@ class Run:
 
     path: list[int]
     start: int
+
+    @property
+    def end(self) -> int:
+        return len(self.path)
 
     @property
     def nodes(self) -> list[int]:
@@ -54,8 +58,12 @@ class TokenTree:
 
     def insert(self, ids: Sequence[int]) -> Run:
         path = self.find(ids)
+        return self.extend(path, ids[len(path) :])
+
+    def extend(self, path: list[int], tokens: Sequence[int]) -> Run:
+        """Add new nodes for `tokens` below the end of `path`, and append them to it."""
         start = len(path)
-        for token in ids[start:]:
+        for token in tokens:
             if self._free:
                 node = self._free.pop()
                 self.tokens[node] = token
@@ -70,6 +78,32 @@ class TokenTree:
         """Free every other node. `nodes` must hold the ancestors of each of its members."""
         self._free += [node for node in self._children.values() if node not in nodes]
         self._children = {edge: node for edge, node in self._children.items() if node in nodes}
+
+
+@dataclass
+class Branch:
+    """A reply's place in the tree, which is kept as the reply grows. Its path is empty while it waits for room."""
+
+    lane: int
+    path: list[int] = field(default_factory=list)
+    matched: int = 0
+    """How many nodes of the path are known to be the reply's own tokens. Any after them were guessed."""
+    sent: int = 0
+    """How many nodes of the path its lane on the device lists."""
+
+    def follow(self, tree: TokenTree, ids: Sequence[int]) -> list[int]:
+        """Make the path that of the longest start of `ids` in the tree, looking only at tokens not yet matched."""
+        del self.path[self.matched :]
+        self.sent = min(self.sent, self.matched)
+        self.path += tree.find(ids[self.matched :], self.path[-1] if self.path else _ROOT)
+        return self.path
+
+    def end(self, ids: Sequence[int]) -> tuple[int, ...]:
+        """A short key that is equal for two running replies only if they have the same tokens."""
+        return self.path[self.matched - 1], *ids[self.matched :]
+
+    def reset(self) -> None:
+        self.path, self.matched, self.sent = [], 0, 0
 
 
 def chunks(runs: Sequence[Run], size: int) -> Iterator[list[Run]]:
