@@ -14,13 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from envs.core import key_of
 from envs.errors import GymdeckError
 from envs.tokens import Choice, Tokens
-from training.policy.decoding import Cursor
+from training.policy.decoding import Cursor, Decoding
 from training.policy.loading import Policy
 from training.policy.plain.sampler import PlainSampler
 from training.policy.plain.scorer import PlainScorer
 from training.policy.samplers import Sampler
 from training.policy.scorers import Scorer, Scores
 from training.policy.tree.decoder import Decoder, Unsupported
+from training.policy.tree.lanes import Step, capture_graph
 from training.policy.tree.memory import Memory
 from training.policy.tree.sampler import TreeSampler
 from training.policy.tree.scorer import TreeScorer
@@ -28,6 +29,7 @@ from training.policy.tree.scorer import TreeScorer
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 _SMALLEST_BUDGET = 16
+_MOST_IMPORTANCE = 2.0
 _DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """All but cuDNN's, which recent cards prefer. It builds a graph for each shape, and prompts come in every length."""
@@ -104,6 +106,20 @@ class Engine:
     def score(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[Scores]:
         return self._within_memory(lambda: self.scorer.score(rows, self.budget, temperature))
 
+    def review(self, rows: Sequence[Tokens], temperature: float = 1.0) -> tuple[list[Scores], list[Tensor]]:
+        """For rows just sampled: the model's own scores, and for each choice a factor for its gradient.
+
+        These are the sampler's figures and 1, unless its copy of the adapter is rounded. Then the rows are scored
+        again, so that ratios and the KL term compare like with like, and the factor is a truncated importance weight.
+        """
+        sampled = [
+            Scores(*torch.tensor([(choice.logprob, choice.entropy) for choice in row.choices]).view(-1, 2).unbind(1))
+            for row in rows
+        ]
+        exact = sampled if self.samples_exactly else self.score(rows, temperature)
+        ratios = [(model.logprobs - copy.logprobs).exp() for model, copy in zip(exact, sampled, strict=True)]
+        return exact, [ratio.clamp(max=_MOST_IMPORTANCE) for ratio in ratios]
+
     def top_states(self, rows: Sequence[Tokens]) -> tuple[Tensor, Tensor] | None:
         """The residual stream entering the last layer's MLP, and the input of that MLP's `down_proj`.
 
@@ -168,3 +184,44 @@ class Engine:
         error = (found - expected).abs().mean().item()
         if not error < (2e-4 if exact else 0.5):
             raise Unsupported(f"its log-probabilities differ by {error:.2g}")
+
+
+def try_graph_capture(engine: Engine, capture: Callable[[Step], Step] | None = None) -> str:
+    """Sample with and without CUDA graphs, and say what happened. Raises if they differ. Capture is off afterwards."""
+    sampler, policy = engine.sampler, engine.policy
+    if not isinstance(sampler, TreeSampler):
+        return "Not tried: the plain engine does not use CUDA graphs."
+    if capture is None and policy.device.type != "cuda":
+        return "Not tried: there is no CUDA device."
+    decoding = Decoding(policy.chat(), lambda text: False)
+    contexts = [
+        tuple(key_of("graphs", reply, depth) % policy.vocab_size for depth in range(116)) for reply in range(24)
+    ]
+    shapes = 0
+
+    def counting(step: Step) -> Step:
+        nonlocal shapes
+        shapes += 1
+        return (capture or capture_graph)(step)
+
+    def choices(recorder: Callable[[Step], Step] | None) -> list[tuple[int, float]]:
+        # The replies end one by one and outgrow the narrowest lane, so that several shapes are met.
+        cursors = [Cursor(decoding, Tokens(ids), key, 2 + key) for key, ids in enumerate(contexts)]
+        engine.restore(None)
+        sampler.capture = recorder
+        engine.sample(cursors)
+        replies = [tokens for cursor in cursors if (tokens := cursor.reply().tokens)]
+        return [(row.ids[choice.position], choice.logprob) for row in replies for choice in row.choices]
+
+    state = engine.state()
+    try:
+        eager, replayed = choices(None), choices(counting)
+    finally:
+        sampler.capture = None
+        engine.restore(state)
+    if not shapes or [token for token, _ in eager] != [token for token, _ in replayed]:
+        raise GymdeckError("Replayed CUDA graphs sampled other tokens than the same steps run directly.")
+    error = max(abs(direct - graph) for (_, direct), (_, graph) in zip(eager, replayed, strict=True))
+    if error > 1e-3:
+        raise GymdeckError(f"Replayed CUDA graphs gave log-probabilities that are off by {error:.2g}.")
+    return f"Captured {shapes} shapes, and their log-probabilities equal those of direct steps within {error:.1g}."
