@@ -11,10 +11,10 @@ import random
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
-from envs.actions import ActionFormat
+from envs.actions import Action, ActionFormat, narrowed
 from envs.core import Script, Transcript
 from envs.errors import InvalidAction
 
@@ -23,6 +23,7 @@ _OPTIONAL_DEPTH = 4
 _MAX_DEPTH = 16
 _MAX_SIZE = 256
 _MAX_SHOWN = 4000
+_EXAMPLE_SHARE = 0.5
 
 _NUMBER = re.compile(r"(?<![\w.])-?\d{1,12}(?:\.\d{1,6})?(?!\w)")
 _WORD = re.compile(r"\w(?:[\w./@-]{0,38}\w)?")
@@ -41,10 +42,13 @@ _FORMATS = {
 }
 
 
-def random_script(action_format: ActionFormat, instructions: str = "") -> Script:
-    """An agent that plays random valid actions. `instructions` is one more source of words and numbers."""
+def random_script(action_format: ActionFormat, instructions: str = "", examples: Sequence[Action] = ()) -> Script:
+    """An agent that plays random valid actions, and only legal ones where the observation lists them.
 
-    return lambda transcript, rng: _Draw(action_format, transcript, instructions, rng).reply()
+    `instructions` is one more source of words and numbers. `examples` are actions that are known to mean something.
+    """
+
+    return lambda transcript, rng: _Draw(action_format, transcript, instructions, rng, examples).reply()
 
 
 def nonsense_script(action_format: ActionFormat, instructions: str = "") -> Script | None:
@@ -64,8 +68,17 @@ def nonsense_script(action_format: ActionFormat, instructions: str = "") -> Scri
 
 
 class _Draw:
-    def __init__(self, action_format: ActionFormat, seen: Transcript, instructions: str, rng: random.Random) -> None:
-        self._format, self._root, self._rng = action_format, action_format.schema or {}, rng
+    def __init__(
+        self,
+        action_format: ActionFormat,
+        seen: Transcript,
+        instructions: str,
+        rng: random.Random,
+        examples: Sequence[Action] = (),
+    ) -> None:
+        self._format, self._rng, self._examples = action_format, rng, examples
+        self._legal = {name: list(values) for name, values in seen.legal.items() if values}
+        self._root = narrowed(action_format.schema or {}, self._legal)
         texts = dict.fromkeys((seen.observations[-1], seen.observations[0], instructions))
         self._shown = "\n".join(text[:_MAX_SHOWN] for text in texts)
         self._drawn = 0
@@ -73,12 +86,20 @@ class _Draw:
     def reply(self) -> str:
         """Invalid only where no draw fitted the schema."""
         for _ in range(_TRIES):
-            action = self.text() if self._format.schema is None else self.value({"type": "object", **self._root})
-            reply = self._format.render(action)
+            reply = self._format.render(self._action())
             with suppress(InvalidAction):
                 self._format.parse(reply)
                 break
         return reply
+
+    def _action(self) -> Action:
+        example = self._rng.choice(self._examples) if self._examples and self._rng.random() < _EXAMPLE_SHARE else None
+        if self._format.schema is None:
+            legal = self._legal.get(self._format.field)
+            return str(self._rng.choice(legal)) if legal else example or self.text()
+        if isinstance(example, dict) and all(example.get(name) in legal for name, legal in self._legal.items()):
+            return example
+        return self.value({"type": "object", **self._root})
 
     @cached_property
     def _words(self) -> list[str]:
@@ -114,7 +135,7 @@ class _Draw:
             case "array":
                 return self._array(schema, name, depth)
             case "integer":
-                return self._integer(schema)
+                return self._shown_integer(schema, name) if name.endswith("id") else self._integer(schema)
             case "number":
                 return self._number(schema)
             case "boolean":
@@ -169,6 +190,7 @@ class _Draw:
             name
             for name, field in fields.items()
             if name in schema["required"]
+            or (depth == 0 and name in self._legal)
             or (depth < _OPTIONAL_DEPTH and field is not False and self._rng.random() < 0.5)
         ]
         return {name: self.value(fields[name], name, depth + 1) for name in names}
@@ -186,6 +208,12 @@ class _Draw:
             if len(items) == count:
                 break
         return items
+
+    def _shown_integer(self, schema: Mapping[str, Any], name: str) -> int:
+        low, high = schema.get("minimum", -math.inf), schema.get("maximum", math.inf)
+        shown = [int(value) for value in self._values_of(name) if re.fullmatch(r"-?[0-9]{1,15}", value)]
+        fitting = [value for value in shown if low <= value <= high]
+        return self._rng.choice(fitting) if fitting else self._integer(schema)
 
     def _integer(self, schema: Mapping[str, Any]) -> int:
         lows = [math.ceil(schema["minimum"])] if "minimum" in schema else []
@@ -239,6 +267,8 @@ class _Draw:
         if pattern := schema.get("pattern"):
             fitting = [text for text in (*options, *_WORD.findall(pattern), *self._words) if _matches(pattern, text)]
             options = list(dict.fromkeys(fitting)) or options
+        elif options and options == given and self._rng.random() < 0.5:
+            options = []  # A default or an example is one value among many, and the others must be tried too.
         text = self._rng.choice(options) if options else self.text()
         return _sized(text, schema)
 
@@ -246,7 +276,18 @@ class _Draw:
         """The values in a line such as `available_tools: ["a", "b"]`, for a field called `tool`."""
         stem = re.escape(re.sub(r"_(type|name|id)$", "", name))
         line = stem and re.search(rf"{stem}\w*s['\"]?\s*[:=]\s*(\[[^\]]*|.*)", self._shown, re.IGNORECASE)
-        return (_quoted(line[1]) or _listed(line[1])) if line else []
+        listed = (_quoted(line[1]) or _listed(line[1])) if line else []
+        if listed and line and "{" not in line[1]:
+            return list(listed)
+        return [value.strip('"') for value in self._values_of(name)] or list(listed)
+
+    def _values_of(self, name: str) -> list[str]:
+        """What the observation gives for a field of this name. `ticket_id` also takes the values of `id`."""
+        names = "|".join(map(re.escape, dict.fromkeys((name, *re.findall(r"_(id|name)$", name)))))
+        found = re.findall(rf'(?<!\w)(?:{names})"?: ?("[^"\n]{{1,60}}"|[\w.@/-]{{1,60}}(?=$|[,}}\n]))', self._shown)
+        # A value that is shown alone may be only the last action's, so it is not the one choice.
+        quotable = len(set(found)) > 1 or name.endswith("id")
+        return list(dict.fromkeys(found)) if name and quotable and self._rng.random() < 0.8 else []
 
 
 class _NonsenseDraw(_Draw):
@@ -274,10 +315,12 @@ def _sized(text: str, schema: Mapping[str, Any]) -> str:
     return text.ljust(min(schema.get("minLength", 0), _MAX_SHOWN), "x")[: schema.get("maxLength")]
 
 
+@lru_cache(maxsize=256)
 def _quoted(text: str) -> list[str]:
     return list(dict.fromkeys(match[2] for match in _QUOTED.finditer(text) if match[2].strip()))
 
 
+@lru_cache(maxsize=256)
 def _listed(text: str) -> list[str]:
     """The options in `a, b or c` and `a | b`. Two words around a comma are just prose."""
     runs = [(run, _SEPARATOR.split(run)) for run in _LISTED.findall(text)]

@@ -15,16 +15,17 @@ _MAX_REMEMBERED = 100_000
 
 
 class RewardRange:
-    def __init__(self, success_field: str | None, pinned_penalty: float | None, blames_actions: bool) -> None:
+    def __init__(self, success_field: str | None, blames_actions: bool) -> None:
         self._success_field = success_field
         self._lock = threading.Lock()
-        self._lowest = 0.0
         self._starts: dict[Problem, int] = {}
         self._splits: dict[int, bool] = {}
         self._crashes: set[int] = set()
-        self.pinned_penalty = pinned_penalty
+        self.lowest = 0.0
+        """The lowest reward of any step, or 0."""
+        self.longest_stated = 0
+        """The highest turn limit that the start of any episode has stated."""
         self.knows_success = False
-        self.notes: list[str] = []
         self.unrepeatable = False
         self.leaks = False
         """Whether a held-out problem has started exactly as a training problem did."""
@@ -36,23 +37,22 @@ class RewardRange:
     @property
     def penalty(self) -> float:
         """Below every reward seen so far, so that an invalid reply is never the better move."""
-        if self.pinned_penalty is not None:
-            return self.pinned_penalty
-        return round(self._lowest - _MARGIN * max(1.0, -self._lowest), 6)
+        return round(self.lowest - _MARGIN * max(1.0, -self.lowest), 6)
 
     def learn(self, reading: Reading, is_step: bool) -> None:
         with self._lock:
-            self.knows_success |= reading.success(self._success_field) is not None
+            self.knows_success = self.knows_success or reading.success(self._success_field) is not None
             if is_step:
-                self._lowest = min(self._lowest, reading.reward)
+                self.lowest = min(self.lowest, reading.reward)
                 self.in_doubt = False
 
-    def started(self, problem: Problem, text: str) -> None:
-        key, training = key_of(problem.task, text), problem.split == "train"
+    def started(self, problem: Problem, text: str, steady_text: str) -> None:
+        """`steady_text` is the start without the numbers that noise can reach."""
+        steady, training = key_of(steady_text), problem.split == "train"
         with self._lock:
             if len(self._starts) < _MAX_REMEMBERED:
-                self.unrepeatable |= self._starts.setdefault(problem, key) != key
-                self.leaks |= self._splits.setdefault(key, training) != training
+                self.unrepeatable |= self._starts.setdefault(problem, steady) != steady
+                self.leaks |= self._splits.setdefault(key_of(problem.task, text), training) != training
 
     def crashed(self, attempt: int) -> bool:
         """Records a 500, and says whether the action is to blame: it is if the same attempt has crashed before."""

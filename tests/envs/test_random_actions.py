@@ -144,3 +144,25 @@ def test_nonsense_keeps_the_shape_and_none_of_the_words():
 @pytest.mark.parametrize("fields", [{}, {"reasoning": {"type": "string"}}])
 def test_there_is_no_nonsense_where_every_action_means_something(fields):
     assert nonsense_script(JsonAction({"type": "object", "properties": {"move": {"enum": [1, 2]}, **fields}})) is None
+
+
+@pytest.mark.parametrize("make", [random_script, nonsense_script])
+def test_legal_moves_bind_the_draw(make):
+    format = JsonAction({"type": "object", "properties": {"to": {"type": "integer"}, "say": {"type": "string"}}})
+    seen, script = Transcript(("Go.",), legal={"to": [4, 40]}), make(format)
+    assert {format.parse(script(seen, random.Random(seed)))["to"] for seed in range(30)} == {4, 40}
+
+
+def test_legal_moves_bind_a_text_action_and_overrule_an_example():
+    seen, script = Transcript(("Go.",), legal={"answer": ["e2e4", "d2d4"]}), random_script(TEXT, examples=["a2a3"])
+    assert {TEXT.parse(script(seen, random.Random(seed))) for seed in range(30)} == {"e2e4", "d2d4"}
+
+
+def test_an_id_is_drawn_from_the_observation():
+    shown = 'open: [{"id":"T-17","age":3},{"id":"T-52","age":9}]\nowner: {"user_id":815}'
+    tickets, users = (
+        Counter(values({"type": "string"}, shown, "ticket_id")),
+        values({"type": "integer"}, shown, "user_id"),
+    )
+    assert min(tickets["T-17"], tickets["T-52"]) > 90
+    assert users.count(815) > 200

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from envs.core import SPLITS, Split
+from envs.remote.dialects.limits import stated_limit
 from envs.remote.dialects.schema import as_dict, as_list, is_number
 
+_T = TypeVar("_T")
+
 MAX_TASKS = 10_000
+_LONGEST_IN_ORDER = 16
 _MAX_LEVELS = 32
-_LIST_KEYS = ("tasks", "task_ids", "task_names", "available_tasks", "scenarios", "all")
+_LIST_KEYS = ("tasks", "task_ids", "task_names", "available_tasks", "scenarios", "all", "problems", "items")
+_DESCRIPTION_KEYS = ("description", "instructions", "objective", "goal")
 _SPLIT_KEYS: dict[Split, tuple[str, ...]] = {
     "train": ("train",),
     "validation": ("val", "validation", "dev", "eval"),
     "test": ("test",),
 }
-_DIFFICULTIES = ("trivial", "beginner", "easy", "normal", "medium", "intermediate", "hard", "advanced", "expert")
+DIFFICULTIES = ("trivial", "beginner", "easy", "normal", "medium", "intermediate", "hard", "advanced", "expert")
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Task:
     description: str = ""
     difficulty: Any = None
     action_schema: Any = None
+    turn_limit: int | None = None
 
 
 @dataclass
@@ -39,16 +48,26 @@ class Catalogue:
     """What reset takes as its difficulty for each level, where it takes one."""
     table: dict[Split, dict[int, tuple[str, ...]]] = field(default_factory=dict)
     """The tasks by split and level, where reset takes the split itself."""
+    chose_splits: bool = False
+    """Whether the splits are Gymdeck's choice, and not the server's."""
+    listed: int = 0
+    """How many tasks there were, before a spread of MAX_TASKS was taken."""
+    _arranged: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def level_numbers(self) -> tuple[int, ...]:
         return tuple(self.levels or self._graded() or (0,))
 
     def tasks_in(self, split: Split, level: int) -> tuple[str, ...]:
+        """A long list comes in spread order, so that its first few stand for the whole of it."""
         if self.table:
             return self.table.get(split, {}).get(level, ())
-        names = self.splits.get(split) or tuple(self.tasks) or ("default",)
-        graded = self._graded()
-        return tuple(name for name in names if not graded or self.tasks[name].difficulty == graded.get(level))
+        key = (split, level, len(self.tasks), len(self.levels), bool(self.splits))
+        if key not in self._arranged:
+            names = self.splits.get(split) or tuple(self.tasks) or ("default",)
+            graded = self._graded()
+            chosen = [name for name in names if not graded or self.tasks[name].difficulty == graded.get(level)]
+            self._arranged[key] = tuple(spread(chosen) if len(chosen) > _LONGEST_IN_ORDER else chosen)
+        return self._arranged[key]
 
     def _graded(self) -> dict[int, Any]:
         """Levels from the tasks' own difficulty, if every level then has a task in every split."""
@@ -59,14 +78,53 @@ class Catalogue:
             return {}
         return number_levels(labels)
 
+    def keep(self, names: Iterable[str]) -> None:
+        """Drops every other task. Splits that lose all their tasks are given up."""
+        self.tasks = {name: self.tasks[name] for name in names}
+        splits = {split: tuple(filter(self.tasks.__contains__, group)) for split, group in self.splits.items()}
+        self.splits = splits if all(splits.values()) else {}
+        self.table = {
+            split: {level: tuple(filter(self.tasks.__contains__, group)) for level, group in levels.items()}
+            for split, levels in self.table.items()
+        }
+        self._arranged.clear()
+
+    def hold_out(self, validation: Sequence[str], test: Sequence[str]) -> None:
+        held = {*validation, *test}
+        train = tuple(name for name in self.tasks if name not in held)
+        self.splits = {"train": train, "validation": tuple(validation), "test": tuple(test)} if held else {}
+        self._arranged.clear()
+
+    def hold_out_some(self) -> None:
+        """An eighth of the tasks for validation and an eighth for the test, from each difficulty where it can."""
+        groups: dict[Any, list[str]] = {}
+        for task in self.tasks.values():
+            groups.setdefault(task.difficulty, []).append(task.name)
+        large = all(len(group) >= 4 for group in groups.values())
+        validation, test = [], []
+        for group in groups.values() if large else [list(self.tasks)]:
+            share, others = max(round(len(group) / 8), 1), spread(group)[1:]  # The first task is often the default.
+            test += others[:share]
+            validation += others[share : 2 * share]
+        position = {name: index for index, name in enumerate(self.tasks)}
+        self.hold_out(sorted(validation, key=position.__getitem__), sorted(test, key=position.__getitem__))
+        self.chose_splits = True
+
+
+def spread(items: Sequence[_T], most: int | None = None) -> list[_T]:
+    """`items` in an order whose every beginning is spread evenly over them, by strides of the golden ratio."""
+    count = len(items)
+    stride = next(size for size in itertools.count(round(count * 0.618) or 1) if math.gcd(size, count or 1) == 1)
+    return [items[index * stride % count] for index in range(min(count, most or count))]
+
 
 def number_levels(values: list[Any]) -> dict[int, Any]:
     """Whole numbers keep their value. Words are ranked from 0, easiest first."""
     values = list(dict.fromkeys(value for value in values if isinstance(value, str) or is_number(value)))[:_MAX_LEVELS]
     if all(is_number(value) and value == int(value) for value in values):
         return {int(value): value for value in sorted(values)}
-    if all(str(value).lower() in _DIFFICULTIES for value in values):
-        values.sort(key=lambda value: _DIFFICULTIES.index(value.lower()))
+    if all(str(value).lower() in DIFFICULTIES for value in values):
+        values.sort(key=lambda value: DIFFICULTIES.index(value.lower()))
     return dict(enumerate(sorted(values) if all(map(is_number, values)) else values))
 
 
@@ -80,7 +138,7 @@ def read_catalogue(listing: Any) -> Catalogue:
     listed = next((card[key] for key in _LIST_KEYS if isinstance(card.get(key), list | dict)), None)
     found = _tasks(listing if listed is None and not splits else listed)
     tasks = {task.name: task for group in (found, *splits.values()) for task in group}
-    catalogue = Catalogue(tasks, levels=number_levels(as_list(card.get("levels"))))
+    catalogue = Catalogue(tasks, levels=number_levels(as_list(card.get("levels"))), listed=len(tasks))
     for split in SPLITS:
         for level, names in as_dict(as_dict(card.get("splits")).get(split)).items():
             if re.fullmatch(r"-?[0-9]{1,9}", level):
@@ -96,6 +154,16 @@ def read_catalogue(listing: Any) -> Catalogue:
             "validation": names.get("validation", held),
             "test": names.get("test", held),
         }
+    if len(tasks) > MAX_TASKS:
+        kept = set(spread(list(tasks), MAX_TASKS))
+        catalogue.keep(name for name in tasks if name in kept)
+    return catalogue
+
+
+def catalogue_of(values: Sequence[Any]) -> Catalogue:
+    """Tasks that are known only by what reset takes for them."""
+    catalogue = read_catalogue([values[index] for index in sorted(spread(range(len(values)), MAX_TASKS))])
+    catalogue.listed = len(values)
     return catalogue
 
 
@@ -109,11 +177,20 @@ def _tasks(listed: Any) -> list[Task]:
     else:
         entries = [entry if isinstance(entry, dict) else {"id": entry} for entry in as_list(listed)]
     tasks = []
-    for entry in entries[:MAX_TASKS]:
-        value = next((entry[key] for key in ("task_id", "id", "task", "task_name", "name") if key in entry), None)
+    for entry in entries:
+        value = next(
+            (
+                entry[key]
+                for key in ("task_id", "id", "task", "task_name", "scenario_id", "name", "index")
+                if key in entry
+            ),
+            None,
+        )
         if isinstance(value, str | int) and not isinstance(value, bool) and str(value).isprintable() and value != "":
-            description, difficulty = entry.get("description"), entry.get("difficulty", entry.get("level"))
+            description = next((entry[key] for key in _DESCRIPTION_KEYS if entry.get(key)), None)
+            difficulty = entry.get("difficulty", entry.get("level"))
             description = description.strip()[:2000] if isinstance(description, str) else ""
             difficulty = difficulty if isinstance(difficulty, str) or is_number(difficulty) else None
-            tasks.append(Task(str(value)[:200], value, description, difficulty, entry.get("action_schema")))
+            schema, limit = entry.get("action_schema"), stated_limit(entry)
+            tasks.append(Task(str(value)[:200], value, description, difficulty, schema, limit and limit[1]))
     return tasks

@@ -9,22 +9,25 @@ from typing import Any
 
 from envs.errors import InvalidAction, Outage, ServerError
 from envs.remote.detect.probe import Prober, outcome
-from envs.remote.detect.starts import TASK_KEYS
-from envs.remote.dialects.http import HttpDialect, Shape
-from envs.remote.dialects.link import Crash, ResetRefused, Start
+from envs.remote.dialects.http import HttpDialect, HttpLink, Shape
+from envs.remote.dialects.link import Crash, LostReply, Start
 from envs.remote.dialects.pages import Pages, Route
+from envs.remote.dialects.paths import fields_of, snake, value_at
 from envs.remote.dialects.replies import ID_KEYS, Reading
 from envs.remote.dialects.schema import Schema, branches, closed, has_fields, without
+from envs.remote.dialects.watch import StateCheck, Watch, count_at
 from envs.remote.net.transport import Transport
+from envs.remote.starts import TASK_KEYS
 
 SHELL_ACTION = closed({"command": {"type": "string"}}, ["command"])
-_CLOCK = re.compile(r'(?i)"\w{0,40}(time|elapsed|seconds|now)\w{0,40}":')
+_COUNTS = re.compile(r"step|turn|tick|round|move|attempt|history|actions")
+_LONGEST_STATE_PROBE = 12
 _NO_SUCH_EPISODE = "00000000-0000-4000-8000-000000000000"
 
 
 def documented_dialect(transport: Transport, pages: Pages) -> HttpDialect:
     reset, step = pages.route("post", "reset") or Route("/reset"), pages.route("post", "step") or Route("/step")
-    dialect = HttpDialect(transport, reset, step, shape=_documented_shape(step) or "wrapped")
+    dialect = HttpDialect(transport, reset, step, shape=documented_shape(step) or "wrapped")
     if pages.title == "Environment HTTP Server":
         dialect.name = "openenv-http"
     if place := step.place(*ID_KEYS):
@@ -41,7 +44,7 @@ def documented_dialect(transport: Transport, pages: Pages) -> HttpDialect:
     return dialect
 
 
-def _documented_shape(route: Route) -> Shape | None:
+def documented_shape(route: Route) -> Shape | None:
     fields = {name: schema for name, (where, schema) in route.fields.items() if where in ("body", "query")}
     if not fields.keys() - {*ID_KEYS, *TASK_KEYS}:
         return None
@@ -54,7 +57,7 @@ def _documented_shape(route: Route) -> Shape | None:
 
 def documented_action(dialect: HttpDialect) -> Schema | None:
     step = dialect.step
-    if _documented_shape(step) == "wrapped":
+    if documented_shape(step) == "wrapped":
         schema = step.fields["action"][1]
     elif step.open_ended:
         asked = {name: schema for name, (where, schema) in step.parameters.items() if where == "query"}
@@ -67,28 +70,34 @@ def documented_action(dialect: HttpDialect) -> Schema | None:
 
 def find_shape(prober: Prober, dialect: HttpDialect, start: Start, actions: list[dict[str, Any]]) -> None:
     """Wrapped or flat, where nothing says. A server that ignores the wrong one without a word is sent both."""
-    if _documented_shape(dialect.step) or dialect.name in ("openenv-http", "sysadmin-game"):
+    if documented_shape(dialect.step) or dialect.name in ("openenv-http", "sysadmin-game"):
         return
 
     def taken(shape: Shape, action: dict[str, Any]) -> bool:
         dialect.shape = shape
-        return isinstance(prober.play(start, [action])[0], Reading)
+        try:
+            return isinstance(prober.play(start, [action])[0], Reading)
+        finally:
+            dialect.shape = fallback  # It stands if time runs out.
+            if len(prober.traces) > known:
+                prober.traces.pop()  # A shape that the server ignores says nothing of its rewards.
 
-    for action in actions:
+    known = len(prober.traces)
+    fallback: Shape = "flat" if any("action" in action for action in actions) else "both"
+    for action in {str(action): action for action in actions}.values():
         wrapped, flat = taken("wrapped", action), taken("flat", action)
         if wrapped or flat:
             both = wrapped and flat and "action" not in action and taken("both", action)
             dialect.shape = "both" if both else "flat" if flat else "wrapped"
             return
-    dialect.shape = "flat" if any("action" in action for action in actions) else "both"
 
 
 def refuses_unknown_ids(prober: Prober, dialect: HttpDialect, start: Start, action: dict[str, Any]) -> bool:
     """Whether the server would notice an id from before a restart. `action` is one that it takes."""
 
     def once() -> bool:
-        with closing(dialect.link()) as link:
-            link.reset(start)
+        with prober.episode(start) as (link, _):
+            assert isinstance(link, HttpLink)
             real = link.episode_id
             link.episode_id = 2**31 - 1 if isinstance(real, int) else _NO_SUCH_EPISODE
             try:
@@ -96,7 +105,7 @@ def refuses_unknown_ids(prober: Prober, dialect: HttpDialect, start: Start, acti
             except Outage as outage:
                 if outage.retry_after is not None:
                     raise
-                return not isinstance(outage, Crash)
+                return not isinstance(outage, Crash | LostReply)
             except InvalidAction as refused:
                 # Its words for an unknown id, which must never be taken for the agent's mistake.
                 dialect.forgotten = str(refused).replace(str(link.episode_id), "")
@@ -108,35 +117,52 @@ def refuses_unknown_ids(prober: Prober, dialect: HttpDialect, start: Start, acti
     return dialect.id_key is not None and prober.patiently(once)
 
 
-def watch_for_restarts(
-    prober: Prober, dialect: HttpDialect, pages: Pages, start: Start, action: dict[str, Any]
+def find_state_check(
+    prober: Prober, dialect: HttpDialect, pages: Pages, watch: Watch, start: Start, action: dict[str, Any]
 ) -> None:
-    """For a server that would answer from a fresh state: compare `/state` between steps, or else keep a pulse."""
-    state = pages.route("get", "state") or (None if pages.openapi else Route("/state"))
+    """Finds what in `/state` counts the steps or repeats the latest reply, so that one reading can vouch for it."""
+    route = pages.route("get", "state") or (None if pages.openapi else Route("/state"))
+    ended = [trace for trace in prober.traces if trace.done and len(trace.moves) <= _LONGEST_STATE_PROBE]
+    longest = max(ended, key=lambda trace: len(trace.steps), default=None)
+    start, moves = (longest.start, [move for move, _ in longest.steps]) if longest else (start, [action] * 3)
 
-    def telling() -> bool:
-        """Whether the state changes with a step, and only with a step. A clock in it would look like a restart."""
-        with closing(replace(dialect, state=state).link()) as link:
-            link.reset(start)
-            first = link.read_state()
-            if first is None or _CLOCK.search(first) or first != link.read_state():
-                return False
-            outcome(link, action)
-            return link.read_state() not in (first, None)
+    def read() -> list[tuple[Reading, Any]]:
+        with prober.episode(start) as (link, first):
+            assert isinstance(link, HttpLink) and route
+            points = [(first, link.read_state(route))]
+            for move in moves if isinstance(points[0][1], dict) else ():
+                if not isinstance(seen := outcome(link, move), Reading):
+                    break
+                points.append((seen, link.read_state(route)))
+                if seen.done:
+                    break
+            return points
 
-    if state and prober.patiently(telling):
-        dialect.state = state
-    else:
-        dialect.pulse = True
+    points = prober.patiently(read) if route else []
+    live = [point for point in points if not point[0].done]
+    live = live if len(live) > 1 else points
+    if not route or len(live) < 2:
+        return
+    counter, mirrors, moving = None, {}, False
+    for path, value in fields_of(live[-1][1]):
+        counts = [count_at(state, path) for _, state in live]
+        if _COUNTS.search(snake(path[-1])) and counts[0] is not None and not counter:
+            counter = (path, counts[0]) if counts == [counts[0] + turn for turn in range(len(live))] else None
+        held = [value_at(state, path) for _, state in live]
+        for there, _ in fields_of(live[-1][0].raw) if not isinstance(value, dict) else ():
+            if there[-1] == path[-1] and held == [value_at(seen.raw, there) for seen, _ in live]:
+                mirrors[path], moving = there, moving or any(one != held[0] for one in held)
+    if counter or moving:
+        watch.state = StateCheck(route, counter, mirrors)
+        last, taken = points[-1], len(points) - 1
+        watch.after_the_end = last[0].done and watch.state.agrees(last[1], last[0].raw, taken, taken)
 
 
-def find_demanded_id(prober: Prober, dialect: HttpDialect) -> None:
+def find_demanded_id(prober: Prober, dialect: HttpDialect, start: Start) -> None:
     """An undocumented reset may refuse to start until the client invents an id."""
     if dialect.id_key or not dialect.reset.open_ended:
         return
-    try:
-        prober.reset(Start())
-    except (ResetRefused, Crash) as refused:
+    if not isinstance(refused := prober.attempt(start), Reading):
         dialect.id_key = next((key for key in ID_KEYS if key in str(refused)), None)
         dialect.invents_id = dialect.id_key is not None
 
@@ -147,6 +173,7 @@ def find_simulate(prober: Prober, dialect: HttpDialect, pages: Pages, start: Sta
         return  # With no id, it would score some other episode.
 
     def scores(shape: Shape) -> bool:
+        prober.afford_reset()
         with closing(replace(dialect, simulate=route, simulate_shape=shape).link()) as link:
             link.reset(start)
             try:
@@ -156,7 +183,7 @@ def find_simulate(prober: Prober, dialect: HttpDialect, pages: Pages, start: Sta
                     raise
                 return False
 
-    documented = _documented_shape(route)
+    documented = documented_shape(route)
     shapes: list[Shape] = [documented] if documented else ["wrapped", "flat"]
     if not documented and "action" not in action:
         shapes.insert(0, "both")

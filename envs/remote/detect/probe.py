@@ -1,34 +1,38 @@
-"""Short experiments on a server, each on an episode of its own."""
+"""Short experiments on a server, each on an episode of its own, within a budget of time."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
 from envs.errors import InvalidAction, Outage
-from envs.remote.dialects.link import Crash, Dialect, FatalRefusal, Link, ResetRefused, Start
+from envs.remote.dialects.link import Crash, Dialect, FatalRefusal, Link, LostReply, ResetRefused, Start
 from envs.remote.dialects.replies import Reading
 from envs.remote.net.meter import RateLimited
+from envs.remote.net.transport import Transport
 from envs.remote.view import View
 
 _T = TypeVar("_T")
-Outcome = Reading | InvalidAction | Crash
+Move = dict[str, Any]
+Outcome = Reading | InvalidAction | Crash | LostReply
 
-_RATE_WAIT_SECONDS = 180.0
+JUNK = "zqxjv"
+"""A value that no server has a meaning for."""
+_WAIT_SECONDS = 180.0
 _MAX_WAITS = 12
-_SHOULD_BE = re.compile(r"Input should be ((?:'[^']+', )*'[^']+' or '[^']+')")
+_PROGRESS_SECONDS = 10.0
 
 
 class Patience:
-    """Waits out a rate limit or a full server, within one budget for the whole of detection."""
+    """Waits for a server that is full or asks for a pause, within one budget for the whole of detection."""
 
     def __init__(self, sleep: Callable[[float], None], say: Callable[[str], None]) -> None:
         self._sleep, self._say = sleep, say
-        self._left = _RATE_WAIT_SECONDS
+        self._left = _WAIT_SECONDS
 
     def __call__(self, experiment: Callable[[], _T]) -> _T:
         return Retrying(
@@ -56,82 +60,168 @@ def _outage(state: RetryCallState) -> Outage:
     return error
 
 
-def outcome(link: Link, action: dict[str, Any]) -> Outcome:
+class OutOfTime(Exception):
+    """The present stage has used its share of the budget."""
+
+
+class Budget:
+    """The time that detection may take. Waiting for a rate limit is not counted, up to as long again."""
+
+    def __init__(self, seconds: float, transport: Transport, say: Callable[[str], None]) -> None:
+        self.seconds = seconds
+        self.cut_short: list[str] = []
+        """What the stages that ran out of time were finding."""
+        self.clock = transport.network.clock
+        self._meter, self._say = transport.meter, say
+        self._began = self._reported = self.clock()
+        self._deadline = float("inf")
+        self._subject = ""
+
+    @property
+    def _used(self) -> float:
+        return self.clock() - self._began - min(self._meter.waited, self.seconds)
+
+    @contextmanager
+    def stage(self, subject: str, until: float) -> Iterator[None]:
+        """Runs the block until the share `until` of the whole budget is used, and then abandons it."""
+        self._subject, self._deadline = subject, until * self.seconds
+        self._report()
+        try:
+            yield
+        except OutOfTime:
+            self.cut_short.append(subject)
+
+    def afford(self, seconds: float) -> None:
+        """Raises OutOfTime unless the stage has time for a request that takes this long."""
+        if self._used + seconds > self._deadline:
+            raise OutOfTime
+        if self.clock() - self._reported >= _PROGRESS_SECONDS:
+            self._report()
+
+    def _report(self) -> None:
+        self._reported = self.clock()
+        used = f"{self._reported - self._began:.0f} of {self.seconds:g} s, {self._meter.requests} requests"
+        self._say(f"Finding {self._subject} ({used}).")
+
+
+@dataclass
+class Trace:
+    """One episode that detection played."""
+
+    start: Start
+    first: Reading
+    moves: list[tuple[Move, Outcome]] = field(default_factory=list)
+
+    @property
+    def steps(self) -> list[tuple[Move, Reading]]:
+        """The moves that the server took."""
+        return [(move, seen) for move, seen in self.moves if isinstance(seen, Reading)]
+
+    @property
+    def readings(self) -> list[Reading]:
+        return [self.first, *(seen for _, seen in self.steps)]
+
+    @property
+    def done(self) -> bool:
+        return bool(self.moves) and isinstance(last := self.moves[-1][1], Reading) and last.done
+
+
+Policy = Callable[[Trace], Move | None]
+"""Chooses the next move, or None to leave the episode."""
+
+
+def outcome(link: Link, action: Move) -> Outcome:
     try:
         return link.step(action)
-    except (InvalidAction, Crash) as error:
+    except (InvalidAction, Crash, LostReply) as error:
         return error
 
 
 class Prober:
-    def __init__(self, dialect: Dialect, view: View, patiently: Patience) -> None:
-        self.dialect, self.view, self.patiently = dialect, view, patiently
-        self.steps: list[Reading] = []
-        """Every step that any experiment has seen."""
+    def __init__(self, dialect: Dialect, view: View, patiently: Patience, budget: Budget) -> None:
+        self.dialect, self.view, self.patiently, self.budget = dialect, view, patiently, budget
+        self.traces: list[Trace] = []
+        """Every episode that any experiment has played."""
+        self.starts: list[tuple[Start, Reading]] = []
+        """Every reset that the server has taken."""
+        self._reset_seconds = self._step_seconds = 0.0
+
+    def afford_reset(self) -> None:
+        """Until the server has taken one reset, the budget does not apply."""
+        if self.starts:
+            self.budget.afford(self._reset_seconds)
+
+    @contextmanager
+    def episode(self, start: Start) -> Iterator[tuple[Link, Reading]]:
+        """A link that has been reset, and its first reply."""
+        self.afford_reset()
+        with closing(self.dialect.link()) as link:
+            began = self.budget.clock()
+            first = link.reset(start)
+            # The quicker of two, since the first may load data and any may have waited for a rate limit.
+            took = self.budget.clock() - began
+            self._reset_seconds = min(took, 2 * self._reset_seconds) if self.starts else took
+            self.starts.append((start, first))
+            yield link, first
 
     def resets(self, start: Start, count: int) -> list[Reading]:
         """`count` resets in a row, over one link."""
-        with closing(self.patiently(self.dialect.link)) as link:
+        self.budget.afford(count * self._reset_seconds)
+        with closing(self.dialect.link()) as link:
             return list(link.resets(start, count))
 
     def reset(self, start: Start) -> Reading:
-        return self.patiently(lambda: self.resets(start, 1))[0]
+        def once() -> Reading:
+            with self.episode(start) as (_, first):
+                return first
+
+        return self.patiently(once)
+
+    def seen(self, start: Start) -> Reading:
+        """What `start` gave before, or else gives now."""
+        return next((reading for known, reading in self.starts if known == start), None) or self.reset(start)
+
+    def attempt(self, start: Start) -> Reading | ResetRefused | Crash:
+        try:
+            return self.reset(start)
+        except (ResetRefused, Crash) as refused:
+            return refused
 
     def accepts(self, start: Start) -> Reading | None:
         try:
-            return self.reset(start)
+            return self.seen(start)
         except (ResetRefused, Crash):
             return None
 
-    def play(self, start: Start, actions: Sequence[dict[str, Any]]) -> list[Outcome]:
-        """What each action brought, until the episode ended."""
+    def run(self, start: Start, policy: Policy, turns: int) -> Trace:
+        """Plays until the episode ends or `turns` are used. What was played is kept even if time runs out."""
 
-        def once() -> list[Outcome]:
-            outcomes: list[Outcome] = []
-            with closing(self.dialect.link()) as link:
-                link.reset(start)
-                for action in actions:
-                    outcomes.append(last := outcome(link, action))
-                    if isinstance(last, FatalRefusal) or (isinstance(last, Reading) and last.done):
+        def once() -> Trace:
+            with self.episode(start) as (link, first):
+                self.traces.append(trace := Trace(start, first))
+                while len(trace.moves) < turns and not trace.done:
+                    self.budget.afford(self._step_seconds)
+                    move, began = policy(trace), self.budget.clock()
+                    if move is None:
                         break
-            return outcomes
+                    trace.moves.append((move, last := outcome(link, move)))
+                    self._step_seconds = min(self.budget.clock() - began, 2 * self._step_seconds + 0.1)
+                    if isinstance(last, FatalRefusal | LostReply):
+                        break
+            return trace
 
-        outcomes = self.patiently(once)
-        self.steps += [one for one in outcomes if isinstance(one, Reading)]
-        return outcomes
+        return self.patiently(once)
+
+    def replay(self, start: Start, actions: Sequence[Move]) -> Trace:
+        return self.run(start, lambda trace: actions[len(trace.moves)], len(actions))
+
+    def play(self, start: Start, actions: Sequence[Move]) -> list[Outcome]:
+        """What each action brought, until the episode ended."""
+        return [seen for _, seen in self.replay(start, actions).moves]
 
     def look(self, seen: Outcome) -> str:
         """Equal for outcomes that an agent could not tell apart."""
-        return f"{self.view.text(seen)} {seen.reward} {seen.done}" if isinstance(seen, Reading) else "refused"
-
-    def allowed_words(self, start: Start, action: dict[str, Any], name: str) -> list[str]:
-        """The values of one field, if the server lists them when it refuses another."""
-        refused = self.play(start, [action | {name: "?"}])[0]
-        listed = _SHOULD_BE.search(str(refused)) if isinstance(refused, InvalidAction) else None
-        words = re.findall(r"'([^']+)'", listed[1]) if listed else []
-        return words if action[name] in words else []
-
-    def isolated(self, start: Start, other: Start, action: dict[str, Any]) -> bool | None:
-        """Whether an episode is untouched by another played in the middle of it. None where nothing shows."""
-
-        def interleaved() -> tuple[str, str]:
-            with closing(self.dialect.link()) as ours, closing(self.dialect.link()) as theirs:
-                ours.reset(start)
-                theirs.reset(other)
-                between = self.look(outcome(theirs, action))
-                try:
-                    return between, self.look(outcome(ours, action))
-                except Outage as outage:
-                    if outage.retry_after is not None:
-                        raise
-                    return between, "forgotten"
-
-        first, *later = map(self.look, self.play(start, [action, action]))
-        for _ in range(3):
-            between, ours = self.patiently(interleaved)
-            if ours == first:
-                return True if between != first or later not in ([], [first]) else None
-            # It may be only chance, so the plain episode must repeat and the interleaved one must differ again.
-            if ours != "forgotten" and self.look(self.play(start, [action])[0]) != first:
-                return None
-        return False
+        if not isinstance(seen, Reading):
+            return "refused"
+        text = self.view.text(seen)
+        return f"{self.view.steady(text) if self.view.noisy else text} {seen.reward} {seen.done}"

@@ -1,50 +1,49 @@
-"""From a pasted address to an Environment, in a bounded number of requests."""
+"""From a pasted address to an Environment, in stages that share one budget of time.
+
+Each stage leaves a cautious assumption in place if its time runs out, and the user is told which did.
+"""
 
 from __future__ import annotations
 
-import math
+import logging
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from itertools import pairwise
 
-from envs.errors import BadInput, Outage, ServerError
-from envs.remote.detect import http_dialect
+from envs.errors import Outage, ServerError
+from envs.remote import describe
+from envs.remote.detect import fields, http_dialect, mechanics
+from envs.remote.detect.actions import ValueFinder, bind_given_list, bind_named_lists, find_schema, list_steady_values
+from envs.remote.detect.arguments import documented_arguments, hold_out, settle_arguments
 from envs.remote.detect.catalogue import Catalogue, read_catalogue
-from envs.remote.detect.probe import Patience, Prober
-from envs.remote.detect.starts import Starts, find_arguments, find_seeding
-from envs.remote.dialects import prompt, served
+from envs.remote.detect.choosers import FIRST_SEED
+from envs.remote.detect.probe import Budget, Patience, Prober
+from envs.remote.detect.returns import Returns, judge_returns, probe_carrying
+from envs.remote.detect.seeding import PROBE_SEEDS, find_seeding
+from envs.remote.detect.survey import Survey
+from envs.remote.detect.turns import Turns, find_turns, stated_turns
+from envs.remote.dialects import prompt
 from envs.remote.dialects.http import HttpDialect
-from envs.remote.dialects.link import Crash, Dialect, Start
+from envs.remote.dialects.link import Dialect
 from envs.remote.dialects.pages import Pages, Route, read_pages
-from envs.remote.dialects.replies import ID_KEYS, Reading
-from envs.remote.dialects.schema import (
-    Schema,
-    as_dict,
-    as_list,
-    field_names,
-    from_description,
-    from_examples,
-    has_fields,
-    is_number,
-    sample,
-    without,
-    word_fields,
-)
+from envs.remote.dialects.replies import Reading
+from envs.remote.dialects.repository import Repository, read_repository
+from envs.remote.dialects.schema import field_names, simplify
 from envs.remote.dialects.websocket import WebSocketDialect
-from envs.remote.environment import Findings, RemoteEnvironment
-from envs.remote.net.address import normalise_url
+from envs.remote.environment import RemoteEnvironment
+from envs.remote.findings import Findings
+from envs.remote.net.address import is_loopback, normalise_url
+from envs.remote.net.hub import space_files
 from envs.remote.net.meter import Meter
-from envs.remote.net.network import Network
+from envs.remote.net.network import Network, origin
 from envs.remote.net.reach import reach
-from envs.remote.net.transport import NoSocket, Transport, decode
-from envs.remote.options import RemoteOptions
+from envs.remote.net.transport import NoSocket, Transport
+from envs.remote.options import MAX_TURNS, RemoteOptions
 from envs.remote.view import View
 
-_HTTP_SESSIONS = 32
-"""Servers that keep episodes by id evict old ones without stating a limit, so this many are open at most."""
-_MAX_TURNS = 50
-_LONG_TURNS = 16
-"""For a server that states no limit, and whose episode outlasted the probe."""
-_SAMPLES = 4
+_SURVEY_STEPS = 600
+_FRUGAL_SURVEY_STEPS = 270
+"""For a server beyond this machine, or one that limits the rate of requests."""
 
 
 def detect(
@@ -56,56 +55,212 @@ def detect(
 ) -> RemoteEnvironment:
     url, options, network = normalise_url(url), options or RemoteOptions(), network or Network()
     say = say or (lambda _: None)
-    meter = Meter(network)
+    meter = Meter(network, options.requests_per_minute)
     meter.say = say
     transport = reach(url, options.timeout, credential, network, meter, say)
-    patiently = Patience(network.sleep, say)
-    pages = read_pages(transport, patiently)
-    dialect = _choose_dialect(transport, pages, patiently)
-    prober = Prober(dialect, View(frozenset(options.hidden_fields), verbatim=bool(pages.card)), patiently)
+    try:
+        return _Detection(url, transport, options, credential, say).environment()
+    finally:
+        meter.say = logging.getLogger(__name__).warning
 
-    say("Finding the server's tasks and actions.")
-    catalogue = _catalogue(pages)
-    listed = len(catalogue.tasks)
-    route = Route("/reset")
-    if isinstance(dialect, HttpDialect):
-        route = dialect.reset
-        http_dialect.find_demanded_id(prober, dialect)
-    starts = find_arguments(prober, route, catalogue, options.reset_args, pages.route("post", "simulate") is not None)
-    first = prober.reset(starts.probing(0))
-    if dialect.name == "sysadmin-game":
-        prober.view = View(prober.view.hidden, verbatim=True)
-    examples = [options.example_action] if isinstance(options.example_action, dict) else options.example_action or []
-    schema, source = _action_schema(prober, pages, starts, first, options, examples)
 
-    say("Finding how the server starts an episode, and how many it plays at once.")
-    per_link = isinstance(dialect, WebSocketDialect)
-    first = find_seeding(prober, starts, field_names(schema or {}), options.sequence_length, per_link)
-    found = Findings(
-        url, transport, dialect, starts, prober.view, source, tasks_ignored=listed > 1 and not starts.catalogue.tasks
-    )
-    actions = examples or [sample(schema or {"type": "object"}, variant) for variant in range(_SAMPLES)]
-    if pages.card:
-        found.sessions = _whole(pages.card.get("max_sessions"), 1024) or 1
-        found.simulates = pages.card.get("simulates") is True
-    else:
-        _try_actions(prober, pages, found, actions)
+class _Detection:
+    def __init__(
+        self, url: str, transport: Transport, options: RemoteOptions, credential: str | None, say: Callable[[str], None]
+    ) -> None:
+        self._url, self._transport, self._options = url, transport, options
+        self._notes: list[str] = []
+        self._budget = Budget(options.detection_seconds, transport, say)
+        patiently = Patience(transport.network.sleep, say)
+        self._pages = pages = read_pages(transport, patiently)
+        self._repository = Repository() if pages.card else self._read_repository(credential)
+        hidden, shown = (
+            {name.removesuffix("?") for name in names} for names in (options.hidden_fields, options.shown_fields)
+        )
+        view = View(frozenset(hidden), verbatim=bool(pages.card), shown=frozenset(shown))
+        self._prober = Prober(_choose_dialect(transport, pages, patiently), view, patiently, self._budget)
 
-    if examples and schema and not options.action_schema:
-        # An example shows one value of a field, and a refusal may name the rest.
-        for name in word_fields(examples)[:_SAMPLES] if "properties" in schema else ():
-            if words := prober.allowed_words(starts.probing(0), examples[0], name):
-                schema["properties"][name] = {"enum": words}
+    def _read_repository(self, credential: str | None) -> Repository:
+        try:
+            return read_repository(space_files(self._url, self._transport, credential))
+        except ServerError:
+            self._notes.append("The Space's repository could not be read, so any instructions in it are not used.")
+            return Repository()
 
-    env = RemoteEnvironment(found, options)
-    if found.long:
-        env.max_turns = _LONG_TURNS
-    _describe(env, pages, first, schema, examples, source == "option")
-    if pages.card.get("random_agent") is True and source != "option":
-        env.scripts = {"random": served.random_agent(transport)}
-    for reading in (first, *prober.steps):
-        env.reward_range.learn(reading, is_step=reading is not first)
-    return env
+    def environment(self) -> RemoteEnvironment:
+        options, prober, pages = self._options, self._prober, self._pages
+        found = self._find_problems()
+        told = describe.description(pages, self._repository, prober.dialect.name)
+        if pages.card:
+            self._take_card(found)
+        else:
+            self._find_play(found, told)
+        found.view = prober.view
+        readings = self._readings()
+        documented = field_names(simplify(pages.schema.get("observation")))
+        fields.check_field_options(options, readings, documented)
+        found.hidden, found.shown = fields.visibility(prober.view, readings)
+        found.success_path = next(filter(None, map(Reading.success_path, readings[::-1])), None)
+        if options.returns:
+            found.returns = Returns(options.returns, "given", "")
+        self._add_notes(found)
+
+        env = RemoteEnvironment(found, options)
+        for reading in readings:
+            env.reward_range.learn(reading, is_step=False)
+        for _, reading in (step for trace in prober.traces for step in trace.steps):
+            env.reward_range.learn(reading, is_step=True)
+        env.invalid_reward = env.reward_range.penalty if options.invalid_reward is None else options.invalid_reward
+        env.answer_fields = tuple(fields.answer_paths(prober.view, [first for _, first in prober.starts[:40]]))
+        env.source_hash = self._fingerprint
+        describe.describe(env, found, pages, told, self._first)
+        if pages.card:
+            describe.describe_served(env, found, pages)
+        return env
+
+    def _find_problems(self) -> Findings:
+        options, prober, pages, dialect = self._options, self._prober, self._pages, self._prober.dialect
+        route = dialect.reset if isinstance(dialect, HttpDialect) else Route("/reset")
+        starts = documented_arguments(route, self._catalogue(), options)
+        with self._budget.stage("the server's tasks and levels", until=0.35):
+            if isinstance(dialect, HttpDialect):
+                http_dialect.find_demanded_id(prober, dialect, starts.probing(FIRST_SEED))
+            settle_arguments(prober, starts, route, pages, options, self._notes)
+        wanted = starts.probing(FIRST_SEED)
+        self._first = next((first for start, first in prober.starts if start == wanted), prober.starts[0][1])
+        if dialect.name == "sysadmin-game":
+            prober.view = replace(prober.view, verbatim=True)
+        actions = find_schema(prober, pages, starts, self._first, options)
+        unknown = Returns("sum", "assumed", ""), Turns(1, "assumed", "")
+        found = Findings(
+            self._url, self._transport, dialect, starts, prober.view, actions, *unknown, self._notes, pages.card
+        )
+        self._fingerprint = None
+        with self._budget.stage("how an episode starts", until=0.65):
+            per_link = isinstance(dialect, WebSocketDialect)
+            find_seeding(prober, starts, field_names(actions.schema or {}), options.sequence_length, per_link)
+            if not self._budget.cut_short:
+                found.view = prober.view
+                self._fingerprint = describe.fingerprint(prober, found, actions.schema)
+        hold_out(starts, options.held_out)
+        return found
+
+    def _catalogue(self) -> Catalogue:
+        tasks, scenarios = read_catalogue(self._pages.tasks), read_catalogue(self._pages.scenarios)
+        listed = scenarios if not tasks.table and (scenarios.splits or not tasks.tasks) else tasks
+        manifest = read_catalogue({"tasks": self._repository.manifest.get("tasks") or []})
+        if not listed.tasks:
+            return replace(manifest, levels=listed.levels)
+        for name in listed.tasks.keys() & manifest.tasks.keys():
+            own, other = listed.tasks[name], manifest.tasks[name]
+            listed.tasks[name] = replace(own, description=own.description or other.description)
+        return listed
+
+    def _take_card(self, found: Findings) -> None:
+        card, options = found.card, self._options
+        found.sessions = describe.whole(card.get("max_sessions"), 1024) or 1
+        found.simulates = card.get("simulates") is True
+        found.returns = Returns("last" if card.get("returns") == "last" else "sum", "stated", "")
+        limit = Turns(describe.whole(card.get("max_turns"), MAX_TURNS) or 8, "stated", "")
+        found.turns = find_turns(self._prober, found.starts, limit, options.max_turns)
+
+    def _find_play(self, found: Findings, told: str) -> None:
+        options, prober, starts, actions = self._options, self._prober, found.starts, found.actions
+        dialect, start, stage = prober.dialect, starts.probing(FIRST_SEED), self._budget.stage
+        mechanics.assume_the_worst(found)
+        self._bind_legal_moves(found, final=False)
+        documents = {"/metadata": self._pages.metadata, "openenv.yaml": self._repository.manifest}
+        finder = None
+        with stage("which actions are allowed", until=0.75):
+            if isinstance(dialect, HttpDialect):
+                http_dialect.find_shape(prober, dialect, start, [actions.plain(self._first, one) for one in range(4)])
+            finder = ValueFinder(prober, actions, start)
+            if not options.legal_field:
+                finder.confirm_lists()
+            if not options.action_schema and dialect.name != "sysadmin-game":
+                about_step = dialect.step.description if isinstance(dialect, HttpDialect) else ""
+                finder.find_values([(actions.schema or {}).get("description", ""), about_step, told])
+        survey = Survey(prober, starts, actions, prompt.action_format(actions.schema, actions.examples), told)
+        with stage("how episodes end and are paid", until=0.9):
+            stated = stated_turns(prober, starts, documents, told)
+            frugal = self._transport.meter.limited or not is_loopback(origin(self._transport.base)[1])
+            limit = options.max_turns or (stated and stated.most)
+            survey.play(limit, bool(options.max_turns), _FRUGAL_SURVEY_STEPS if frugal else _SURVEY_STEPS)
+            found.steps_repeat = fields.find_step_noise(prober, actions)
+            if not options.returns:
+                probe_carrying(prober, survey)
+        found.counter = fields.find_counter(prober.traces)
+        counts = [[seen.counter or 0 for seen in trace.readings if not seen.done] for trace in prober.traces]
+        found.counts_back = any(new < old for one in counts for old, new in pairwise(one))
+        found.steady_ids = all(
+            len({one.episode_id for one in trace.readings[1:] if not one.done}) <= 1 for trace in prober.traces
+        )
+        with stage("how many episodes can be played at once, and what to hide", until=1):
+            mechanics.find_mechanics(prober, self._pages, found)
+            kinds = starts.kinds()
+            problems = [
+                starts.probing(seed, kinds[index % len(kinds)]) for index, seed in enumerate(dict.fromkeys(PROBE_SEEDS))
+            ]
+            fields.find_answers(prober, actions, problems, self._notes)
+            self._find_hidden_variety(found)
+        self._bind_legal_moves(found, final=True)
+        if finder:
+            finder.widen()
+        if not options.action_schema:
+            list_steady_values(actions, self._readings())
+        fields.find_feedback(prober)
+        found.returns = judge_returns(prober)
+        found.turns = find_turns(prober, starts, stated_turns(prober, starts, documents, told), options.max_turns)
+        if not starts.cycle:  # A cycle's starts are known by their text, which must not change now.
+            fields.drop_bookkeeping(prober)
+
+    def _bind_legal_moves(self, found: Findings, final: bool) -> None:
+        given = self._options.legal_field
+        # Lists in the first reply have been probed by now, and those that were unbound stay so.
+        steps = [seen for trace in self._prober.traces for _, seen in trace.steps[:8]]
+        if given is None:
+            bind_named_lists(found.actions, steps if final else [self._first], self._first if final else None)
+        elif given.lower() != "none":
+            bind_given_list(found.actions, given, [self._first, *steps], final)
+
+    def _find_hidden_variety(self, found: Findings) -> None:
+        """Starts that look alike may hide a secret that the seed sets, such as a number to guess."""
+        prober, starts = self._prober, found.starts
+        best = fields.best_trace(prober)
+        if starts.seeding != "fixed" or not found.steps_repeat or best is None:
+            return
+        moves = [move for move, _ in best.moves[:8]]
+        story = [prober.look(seen) for _, seen in best.moves[:8]]
+        for seed in PROBE_SEEDS[2:5] if starts.seed and starts.seed[0] not in starts.fixed else ():
+            other = best.start.changing(starts.seed, seed)
+            if (told := list(map(prober.look, prober.play(other, moves)))) != story:
+                # Only a seed's doing if it repeats.
+                if all(list(map(prober.look, prober.play(other, moves))) == told for _ in range(2)):
+                    starts.seeding = "seeded"
+                return
+        found.one_a_task = len({seen.reward for trace in prober.traces for _, seen in trace.steps}) > 1
+
+    def _readings(self) -> list[Reading]:
+        steps = [seen for trace in self._prober.traces for _, seen in trace.steps]
+        return [*(first for _, first in self._prober.starts[:40]), *steps]
+
+    def _add_notes(self, found: Findings) -> None:
+        notes, prober = self._notes, self._prober
+        if self._budget.cut_short:
+            unfinished = "; ".join(self._budget.cut_short)
+            notes.append(
+                f"Detection ran out of its {self._budget.seconds:g} s while finding {unfinished}. "
+                "What it did not reach is assumed. Raise `detection_seconds`, or give the overrides."
+            )
+        notes += filter(None, [found.turns.note])
+        if found.returns.doubtful:
+            notes.append(
+                "Rewards are summed, but they may be the score so far. Should only the last count? If so, set "
+                "`returns` to last."
+            )
+        tried = [seen for trace in prober.traces for move, seen in trace.moves if move in found.actions.examples]
+        if tried and not any(isinstance(seen, Reading) for seen in tried):
+            notes.append(f"The server did not take `example_action`. {tried[0]}")
 
 
 def _choose_dialect(transport: Transport, pages: Pages, patiently: Patience) -> Dialect:
@@ -124,151 +279,3 @@ def _choose_dialect(transport: Transport, pages: Pages, patiently: Patience) -> 
             ) from None
         return http_dialect.documented_dialect(transport, pages)
     return socket
-
-
-def _catalogue(pages: Pages) -> Catalogue:
-    tasks, scenarios = read_catalogue(pages.tasks), read_catalogue(pages.scenarios)
-    return scenarios if not tasks.table and (scenarios.splits or not tasks.tasks) else tasks
-
-
-def _action_schema(
-    prober: Prober, pages: Pages, starts: Starts, first: Reading, options: RemoteOptions, examples: list[dict[str, Any]]
-) -> tuple[Schema | None, str | None]:
-    """The schema, and where it was found."""
-    dialect = prober.dialect
-    published = _published(pages.schema.get("action") or pages.schema.get("action_schema"))
-    tools = None
-    if isinstance(dialect, WebSocketDialect) and not pages.card:
-        fields = as_dict(as_dict(published).get("properties"))
-        if published is None or {"tool_name", "arguments"} <= fields.keys() or fields.keys() == {"type"}:
-            tools = prober.patiently(lambda: dialect.list_tools(starts.probing(0)))
-    if options.action_schema:
-        schema = from_description(options.action_schema)
-        if schema is None:
-            raise BadInput(
-                '`action_schema` has no fields, or too many. Try {"properties": {"move": {"type": "string"}}}.'
-            )
-        return schema, "option"
-    if examples:
-        return from_examples(examples), "option"
-    documented = http_dialect.documented_action(dialect) if isinstance(dialect, HttpDialect) else None
-    by_task = [
-        schema for task in list(starts.catalogue.tasks.values())[:50] if (schema := _published(task.action_schema))
-    ]
-    candidates = {
-        "tools": tools,
-        "/schema": published,
-        "dialect": http_dialect.SHELL_ACTION if dialect.name == "sysadmin-game" else None,
-        "/openapi.json": documented,
-        "/tasks": _published(as_dict(pages.tasks).get("action_schema"))
-        or max(by_task, key=lambda schema: len(field_names(schema)), default=None),
-        "observation": _published(first.find(("action_schema",))[1]),
-    }
-    return next(((schema, source) for source, schema in candidates.items() if schema), (None, None))
-
-
-def _published(description: Any) -> Schema | None:
-    schema = from_description(decode(description) if isinstance(description, str) else description)
-    schema = schema and without(schema, {"metadata", *ID_KEYS[:2]})
-    return schema if schema and has_fields(schema) else None
-
-
-def _try_actions(prober: Prober, pages: Pages, found: Findings, actions: list[dict[str, Any]]) -> None:
-    """Plays a few plain actions, to learn how they are sent, how they are paid and whether episodes interfere."""
-    dialect, start, other = prober.dialect, found.starts.probing(0), found.starts.probing(1, task=-1)
-    if isinstance(dialect, HttpDialect):
-        http_dialect.find_shape(prober, dialect, start, actions[:_SAMPLES])
-    actions = (actions * 2 * _SAMPLES)[: 2 * _SAMPLES]
-    outcomes = prober.play(start, actions)
-    taken = [action for action, seen in zip(actions, outcomes, strict=False) if isinstance(seen, Reading)]
-    steps = [seen for seen in outcomes if isinstance(seen, Reading)]
-    # Interference shows best with an action that changes something.
-    moving = [
-        one for one, old, new in zip(taken[1:], steps, steps[1:], strict=False) if prober.look(old) != prober.look(new)
-    ]
-    good = next((one for one in moving[:1] + taken[:1] if isinstance(prober.play(start, [one])[0], Reading)), None)
-    found.control = None if good is None else (start, good)
-    found.long = len(steps) == 2 * _SAMPLES and not steps[-1].done
-    found.running_score = _is_running_score(steps)
-    found.steady_ids = len({seen.episode_id for seen in steps if not seen.done}) <= 1
-    action = actions[0] if good is None else good
-    comparable = found.control is not None
-    if isinstance(dialect, WebSocketDialect):
-        found.sessions = dialect.count_sessions()
-        if found.sessions > 1 and comparable and found.starts.seeding != "random" and not found.starts.cycle:
-            found.shared_state = prober.isolated(start, other, action) is False
-    elif isinstance(dialect, HttpDialect):
-        found.shared_state = not _keeps_episodes_apart(prober, dialect, pages, start, other, action, comparable)
-        found.sessions = _HTTP_SESSIONS
-        if dialect.name == "http-global" and not found.shared_state:
-            dialect.name = "http-sessions"
-        found.crashes_on_bad_actions = dialect.name == "openenv-http" or (
-            comparable and isinstance(prober.play(start, [{"?": None}])[0], Crash)
-        )
-        http_dialect.find_simulate(prober, dialect, pages, start, action)
-        found.simulates = dialect.simulate is not None
-    if found.shared_state:
-        found.sessions = 1
-
-
-def _keeps_episodes_apart(
-    prober: Prober, dialect: HttpDialect, pages: Pages, start: Start, other: Start, action: dict[str, Any], taken: bool
-) -> bool:
-    """An id in a reply proves nothing: many servers hand one out and then ignore it."""
-    strict = http_dialect.refuses_unknown_ids(prober, dialect, start, action)
-    if not taken:
-        # With no action that the server takes, a refusal may be about the action.
-        strict, dialect.forgotten = strict and dialect.forgotten is None, None
-    isolated = prober.isolated(start, other, action) if dialect.id_key else False
-    apart = (strict or dialect.step.place(*ID_KEYS) is not None) if isolated is None else isolated
-    if not strict:
-        http_dialect.watch_for_restarts(prober, dialect, pages, start, action)
-    return apart
-
-
-def _is_running_score(steps: list[Reading]) -> bool:
-    """Whether the reward is the server's own running total, after an earlier step has already paid."""
-    paid = [index for index, step in enumerate(steps[:-1]) if step.reward]
-    return bool(paid) and all(
-        any(math.isclose(step.reward, total) for total in step.running_totals) for step in steps[paid[0] :]
-    )
-
-
-def _whole(value: Any, most: int) -> int | None:
-    return min(int(value), most) if is_number(value) and value >= 1 else None
-
-
-def _describe(
-    env: RemoteEnvironment, pages: Pages, first: Reading, schema: Schema | None, examples: list[Any], overridden: bool
-) -> None:
-    """Sets the prompt and the limits of an episode."""
-    card, options = pages.card, env.options
-    declared = (
-        None if overridden else served.declared_format(as_dict(card.get("action_format")), pages.schema.get("action"))
-    )
-    env.action_format = declared or prompt.action_format(schema, examples)
-    env.has_schema |= declared is not None
-    description = pages.metadata.get("description")
-    if not description and not pages.stock and env.dialect != "openenv-http":
-        description = as_dict(pages.openapi.get("info")).get("description")
-    exact = description if card and isinstance(description, str) else None
-    shell = env.dialect == "sysadmin-game"
-    env.instructions = options.instructions or (
-        prompt.instructions(description, schema, shell) if exact is None else exact
-    )
-    listing = first.find(("legal_actions", "valid_actions", "legal_moves"))[0]
-    if listing and not (options.instructions or card or listing in options.hidden_fields):
-        env.instructions += f" Choose from {listing}."
-    stated = first.find(("max_steps", "max_turns", "steps_remaining", "remaining_steps"))[1]
-    env.max_turns = _whole(card.get("max_turns"), 1000) or _whole(stated, _MAX_TURNS) or env.max_turns
-    env.reply_tokens = _whole(card.get("reply_tokens"), 8192) or prompt.reply_tokens(env.action_format)
-    env.summary = str(card.get("summary") or f"An environment server ({env.dialect}).")[:300]
-    if card:
-        env.returns = options.returns or ("last" if card.get("returns") == "last" else "sum")
-        env.reward_range.notes += [note[:500] for note in as_list(card.get("caveats"))[:10] if isinstance(note, str)]
-        quick = as_dict(card.get("quick"))
-        lengths = _whole(quick.get("max_turns"), env.max_turns), _whole(quick.get("max_new_tokens"), env.reply_tokens)
-        env.quick_lengths = {level: lengths for level in env.levels if level in as_list(quick.get("levels"))}
-        env.repeatable &= card.get("repeatable") is not False
-        if options.invalid_reward is None and is_number(card.get("invalid_reward")):
-            env.reward_range.pinned_penalty = float(card["invalid_reward"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,18 +12,20 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import quote
 
+from envs.core import key_of
 from envs.errors import InvalidAction, Outage, ServerError
 from envs.remote.dialects.link import Crash, Dialect, Link, ResetRefused, Start, refusal
 from envs.remote.dialects.pages import Route
-from envs.remote.dialects.replies import ID_KEYS, Reading, complaint
+from envs.remote.dialects.replies import ID_KEYS, Reading, complaint, whole_complaint
 from envs.remote.dialects.schema import as_dict
+from envs.remote.dialects.watch import Watch
+from envs.remote.net.meter import RateLimited
 from envs.remote.net.transport import Answer, Line, Transport
 
 Shape = Literal["wrapped", "flat", "both"]
 
-_PULSE_SECONDS = 1.0
-_PROXIED_PULSE_SECONDS = 5.0
-"""Behind https there is a proxy, whose connection outlives a restart and whose requests may be rationed."""
+_PULSE_SECONDS = 4.0
+"""Just within the 5 s for which uvicorn keeps an idle connection, whose loss is the cheapest sign of a restart."""
 _CLOSE_SECONDS = 3.0
 _RESTARTED = "The server restarted, or another client reset it, during an episode."
 
@@ -38,10 +41,8 @@ class HttpDialect(Dialect):
     """The id's name where the routes do not document one."""
     invents_id: bool = False
     met: bool = False
-    state: Route | None = None
-    """A route whose answer stays the same between steps, unless the server has restarted."""
-    pulse: bool = False
-    """Whether to keep asking the server if it is still there, for lack of any other sign of a restart."""
+    watch: Watch | None = None
+    """Set where the server would not notice an episode from before a restart, so that the client must."""
     forgotten: str | None = None
     """How the server refuses an id that it does not know, less the id."""
     delete: tuple[str, Route] | None = None
@@ -67,7 +68,7 @@ class HttpDialect(Dialect):
             self.delete = self.delete or ("DELETE", Route("/episodes/{episode_id}"))
 
 
-def _shaped(action: dict[str, Any], shape: Shape) -> dict[str, Any]:
+def shaped(action: dict[str, Any], shape: Shape) -> dict[str, Any]:
     return {"wrapped": {"action": action}, "flat": dict(action), "both": {**action, "action": action}}[shape]
 
 
@@ -76,7 +77,9 @@ class HttpLink(Link):
         self._dialect = dialect
         self._line = Line(dialect.transport)
         self._start = Start()
-        self._state: Any = None
+        self._reply: Any = None
+        self._history = self._accepted = self._sent = 0
+        self._answered = 0.0
         self._closed = threading.Event()
         self._pulse: threading.Thread | None = None
         self._missed_pulse = False
@@ -119,47 +122,69 @@ class HttpLink(Link):
             given = reading.find((self._dialect.id_key, *ID_KEYS))[1]
             self.episode_id = given if isinstance(given, str | int) else self.episode_id
         self._line.broken = self._missed_pulse = False
-        self._state = self.read_state()
-        if self._dialect.pulse and self._pulse is None:
-            self._pulse = threading.Thread(target=self._keep_pulse, daemon=True)
+        self._reply, self._answered = reading.raw, time.monotonic()
+        self._history, self._accepted, self._sent = key_of(start), 0, 0
+        if self._dialect.watch and self._pulse is None:
+            self._pulse = threading.Thread(target=self._keep_pulse, args=(self._dialect.watch,), daemon=True)
             self._pulse.start()
         return reading
 
-    def read_state(self) -> Any:
-        if self._dialect.state is None:
-            return None
-        answer = self._call("GET", self._dialect.state, None)
-        return answer.text if answer.ok and answer.json else None
+    def read_state(self, route: Route) -> Any:
+        answer = self._call("GET", route, None)
+        return answer.json if answer.ok else None
 
-    def _keep_pulse(self) -> None:
-        proxied = self._dialect.transport.base.startswith("https")
-        while not self._closed.wait(_PROXIED_PULSE_SECONDS if proxied else _PULSE_SECONDS):
+    def _keep_pulse(self, watch: Watch) -> None:
+        """Asks `/health` during a long pause. A restart then shows as a failed request or a broken connection."""
+        asked = 0.0
+        while not self._closed.wait(max(max(self._answered, asked) + _PULSE_SECONDS - time.monotonic(), 0.01)):
+            if time.monotonic() < self._answered + _PULSE_SECONDS:
+                continue
+            asked = time.monotonic()
+            if watch.state or not watch.spend(prompted=True):
+                continue  # One reading of the state, after the pause, tells more.
             try:
-                answer = self._line.get("/health")
-                if answer.status == 429:
-                    return
-                answer.raise_for_gateway()
+                self._line.request("GET", "/health", timeout=self._dialect.transport.timeout).raise_for_gateway()
+            except RateLimited:
+                break
             except ServerError:
                 self._missed_pulse = True
         self._line.close()
 
-    def step(self, action: dict[str, Any]) -> Reading:
-        if self.read_state() != self._state:
+    def _check_state(self, watch: Watch, prompted: bool, routine: bool) -> None:
+        state, suspected = watch.state, watch.suspects(self._history)
+        if state is None or not (suspected or ((prompted or routine) and watch.spend(prompted))):
+            return
+        if state.agrees(self.read_state(state.route), self._reply, self._accepted, self._sent):
+            watch.all_clear(self._history)
+            self._line.broken &= not self._accepted  # Before the first step, a fresh state would agree too.
+        elif watch.alarm(self._history):
             raise Outage(_RESTARTED)
+
+    def step(self, action: dict[str, Any]) -> Reading:
+        watch = self._dialect.watch
+        counts = bool(watch and watch.state and watch.state.counter)
+        if watch:
+            paused = watch.stepped(time.monotonic() - self._answered)
+            # A count vouches for the whole episode, so the allowance is kept for its end unless there is plenty.
+            self._check_state(watch, paused, self._accepted > 0 and (not counts or watch.saved_up))
+        self._sent += 1
+        self._history = key_of(self._history, action)
         try:
-            reading = self._act(self._dialect.step, _shaped(action, self._dialect.shape))
+            reading = self._act(self._dialect.step, shaped(action, self._dialect.shape))
         except (InvalidAction, Crash) as error:
             if str(error).replace(str(self.episode_id), "") == self._dialect.forgotten:
                 raise Outage(_RESTARTED) from None
-            self._state = self.read_state()
             raise
-        if not reading.done:
-            self._state = self.read_state()
+        finally:
+            self._answered = time.monotonic()
+        self._accepted, self._reply = self._accepted + 1, reading.raw
+        if watch and counts and (watch.after_the_end if reading.done else self._sent == self.last_turn):
+            self._check_state(watch, False, True)
         return reading
 
     def simulate(self, action: dict[str, Any]) -> Reading:
         assert self._dialect.simulate is not None
-        return self._act(self._dialect.simulate, _shaped(action, self._dialect.simulate_shape))
+        return self._act(self._dialect.simulate, shaped(action, self._dialect.simulate_shape))
 
     def _act(self, route: Route, body: dict[str, Any]) -> Reading:
         given = {**self._start.query, **self._start.body}
@@ -171,16 +196,17 @@ class HttpLink(Link):
             if where == "query" and name in body:
                 query[name] = body.pop(name)
         answer = self._call("POST", route, body, query)
-        if self._dialect.pulse and (self._missed_pulse or self._line.broken):
+        if self._dialect.watch and (self._missed_pulse or self._line.broken):
             raise Outage(_RESTARTED)
-        said = complaint(answer.json, answer.text if answer.json is None and "<" not in answer.text else "")
         if answer.ok and isinstance(answer.json, dict | list) and not _only_an_error(answer.json):
             return Reading(answer.json)
+        said, in_full = complaint(answer.json, _plain_text(answer)), whole_complaint(answer.json, _plain_text(answer))
         if answer.status in (400, 409, 413, 422) or (answer.ok and _only_an_error(answer.json)):
-            raise refusal(said)
+            raise refusal(said, in_full)
         if answer.status == 500:
-            error = refusal(said)
-            raise error if isinstance(error, Outage) else Crash(f"The server failed on a step (500). {said}".strip())
+            if isinstance(error := refusal(said), Outage):
+                raise error
+            raise Crash(f"The server failed on a step (500). {said}".strip()).quoting(in_full)
         if answer.status in (403, 404) and said not in ("", "Not Found") and not self._dialect.id_key:
             raise refusal(said)
         if answer.status in (404, 410):
@@ -208,6 +234,10 @@ class HttpLink(Link):
         self._line.close()
 
 
+def _plain_text(answer: Answer) -> str:
+    return answer.text if answer.json is None and not re.search(r"</\w+>", answer.text) else ""
+
+
 def _words(value: Any) -> list[str]:
     if isinstance(value, dict):
         return [word for item in value.values() for word in _words(item)]
@@ -216,21 +246,14 @@ def _words(value: Any) -> list[str]:
 
 def _only_an_error(body: Any) -> bool:
     keys = as_dict(body).keys()
-    return bool(keys & {"error", "detail"}) and keys <= {
-        "error",
-        "detail",
-        "message",
-        "status",
-        "success",
-        "ok",
-        "code",
-    }
+    others = keys - {"error", "detail", "message", "status", "success", "ok", "code"}
+    return bool(keys & {"error", "detail"}) and all(re.match("valid|available|allowed", key) for key in others)
 
 
 def _reset_failure(answer: Answer) -> ServerError:
-    said = complaint(answer.json)
+    said, in_full = complaint(answer.json), whole_complaint(answer.json, _plain_text(answer))
     if answer.status == 500:
-        return Crash(f"The server failed to reset (500). {said}".strip())
+        return Crash(f"The server failed to reset (500). {said}".strip()).quoting(in_full)
     if answer.status == 403:
         return ServerError("The server refused access (403). Give its token, or a `Name: value` header.")
     if answer.json is None or answer.status == 405 or said == "Not Found":
@@ -238,4 +261,5 @@ def _reset_failure(answer: Answer) -> ServerError:
             f"No environment answers at this address: POST /reset gave {answer.status} and no observation. "
             "Check the address and its path, and that the server has started."
         )
-    return ResetRefused(f"The server refused to reset ({answer.status}). Check `reset_args`. It said: {said}")
+    message = f"The server refused to reset ({answer.status}). Check `reset_args`. It said: {said}"
+    return ResetRefused(message).quoting(in_full)

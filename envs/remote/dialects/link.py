@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from envs.errors import InvalidAction, Outage, ServerError
 from envs.remote.dialects.replies import Reading
@@ -17,25 +17,57 @@ _EPISODE_GONE = re.compile(
     r"|\b(call|must|need to|please)\b[^.]{0,20}\breset\b|\breset(\(\))? (first|before)"
     r"|\b(env(ironment)?|episode|session|game)\b[^.]{0,20}\bnot (been |yet )?(reset|initiali[sz]ed|started)"
 )
+_UNSERIALISABLE = re.compile(
+    r"(?i)not JSON[ -](seriali[sz]able|compliant)|(unable|failed|could not|cannot|can't)( to)? seriali[sz]e"
+    r"|seriali[sz]ation ?(error|fail)|error seriali[sz]ing|Response ?Validation ?Error"
+    r"|validation errors? for \w*(Observation|Response|Result|Reward|State)\b"
+)
 
 
-class ResetRefused(ServerError):
+class Explained(Exception):
+    """A failure that the server gave a reason for. Detection reads the whole of it, for the values that it lists."""
+
+    said = ""
+
+    def quoting(self, said: str) -> Self:
+        self.said = said
+        return self
+
+
+class ResetRefused(Explained, ServerError):
     """The server does not take these reset arguments."""
 
 
-class Crash(Outage):
+class Refusal(Explained, InvalidAction):
+    """The server turned an action down."""
+
+
+class Crash(Explained, Outage):
     """The server raised an exception. What we sent may be the cause, or may not."""
 
 
-class FatalRefusal(InvalidAction):
+class LostReply(Outage):
+    """The server played the action and then failed to write its own reply."""
+
+    def __init__(self, said: str) -> None:
+        super().__init__(f"The server failed to write its reply to a valid action, which is its own fault. {said}")
+
+
+class FatalRefusal(Refusal):
     """The server refused an action and ended the session with it."""
 
 
-def refusal(said: str) -> InvalidAction | Outage:
-    """The meaning of a step that the server turned down: a bad action, or an episode that it has forgotten."""
+def is_unserialisable(said: str) -> bool:
+    return bool(_UNSERIALISABLE.search(said))
+
+
+def refusal(said: str, in_full: str = "") -> InvalidAction | Outage:
+    """The meaning of a step that the server turned down: a bad action, or a failure of the server's own."""
     if _EPISODE_GONE.search(said):
         return Outage(f"The server no longer knows this episode, as after a restart. It said: {said}")
-    return InvalidAction(f"The server refused that action. {said}".strip())
+    if is_unserialisable(said):
+        return LostReply(said)
+    return Refusal(f"The server refused that action. {said}".strip()).quoting(in_full or said)
 
 
 @dataclass(frozen=True)
@@ -44,6 +76,14 @@ class Start:
 
     body: Mapping[str, Any] = field(default_factory=dict)
     query: Mapping[str, Any] = field(default_factory=dict)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.body or name in self.query
+
+    def changing(self, place: tuple[str, str] | None, value: Any) -> Start:
+        """With another value for one argument."""
+        changed = Start().plus(place, value)
+        return Start({**self.body, **changed.body}, {**self.query, **changed.query})
 
     def plus(self, place: tuple[str, str] | None, value: Any) -> Start:
         """With one more argument. `place` is its name and where it goes, or None where the server takes none."""
@@ -56,6 +96,9 @@ class Start:
 
 
 class Link(ABC):
+    last_turn: int | None = None
+    """The turn after which the client will end the episode, if the server has not."""
+
     @abstractmethod
     def reset(self, start: Start) -> Reading:
         """Raises ResetRefused or Crash if the server does not like `start`."""

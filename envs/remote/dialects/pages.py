@@ -23,6 +23,7 @@ class Route:
     """By name: where it goes (query, header or path), and its schema."""
     open_ended: bool = True
     """Whether the body may have fields that the document does not list."""
+    description: str = ""
 
     @property
     def fields(self) -> dict[str, tuple[str, Schema]]:
@@ -35,6 +36,10 @@ class Route:
         """The first of `names` that the route takes, in the route's own spelling, and where it goes."""
         taken = {_plain(name): (name, where) for name, (where, _) in self.fields.items()}
         return next((taken[_plain(name)] for name in names if _plain(name) in taken), None)
+
+
+def _described(parameter: dict[str, Any]) -> Schema:
+    return {key: parameter[key] for key in ("description",) if key in parameter} | as_dict(parameter.get("schema"))
 
 
 def _plain(name: str) -> str:
@@ -67,6 +72,12 @@ class Pages:
         """The exact account of itself that `gymdeck serve` gives. Empty for other servers."""
         return self.tasks if "action_format" in as_dict(self.tasks) else {}
 
+    def enums_named(self, name: str) -> list[list[Any]]:
+        """The allowed values of every field called `name`, anywhere in the OpenAPI document."""
+        models = as_dict(as_dict(self.openapi.get("components")).get("schemas")).values()
+        fields = [as_dict(as_dict(model).get("properties")).get(name) for model in models]
+        return [values for field in fields if (values := simplify(field, self.openapi).get("enum"))]
+
     def route(self, method: str, pattern: str) -> Route | None:
         """The shortest documented route whose path ends in `pattern`, but for an id after it."""
         paths = as_dict(self.openapi.get("paths"))
@@ -82,11 +93,12 @@ class Pages:
         content = as_dict(as_dict(operation.get("requestBody")).get("content"))
         body = simplify(as_dict(content.get("application/json")).get("schema"), self.openapi)
         parameters = {
-            one["name"]: (one["in"], simplify(one.get("schema"), self.openapi))
+            one["name"]: (one["in"], simplify(_described(one), self.openapi))
             for one in map(as_dict, as_list(operation.get("parameters"))[:50])
             if isinstance(one.get("name"), str) and one.get("in") in ("query", "header", "path")
         }
-        return Route(path, body, parameters, not any("properties" in branch for branch in branches(body)))
+        listed = any("properties" in branch for branch in branches(body))
+        return Route(path, body, parameters, not listed, str(operation.get("description") or "")[:4000])
 
 
 def read_pages(transport: Transport, patiently: Callable[[Callable[[], Any]], Any]) -> Pages:

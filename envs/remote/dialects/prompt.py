@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from envs.actions import ActionFormat, JsonAction, TaggedText
@@ -12,8 +13,11 @@ from envs.remote.dialects.schema import Schema, branches, has_fields
 
 MAX_HINT_CHARS = 20_000
 _MAX_INSTRUCTION_CHARS = 20_000
-_NOTE_CHARS = 100
-_MAX_NOTES = 12
+_NOTE_CHARS = 400
+_ALL_NOTES_CHARS = 2000
+"""Shared among the descriptions of fields, and again among those of tools."""
+_SHORTEST_NOTE_CHARS = 100
+_MAX_NOTES = 20
 _GENERIC = "You are acting in an environment. Read each observation and choose the action that earns the most reward."
 _SHELL = "You are a Linux administrator. Find what is wrong with this machine and fix it, one command at a time."
 
@@ -30,8 +34,9 @@ def action_format(schema: Schema | None, examples: list[dict[str, Any]]) -> Acti
     if examples:
         hint = "for example " + "\nor ".join(json.dumps(example, ensure_ascii=False) for example in examples)
         hint += "".join(f"\n{name}: {_sketch(field)}" for name, field in fields.items() if "enum" in field)
+        hint += _notes(schema)
     else:
-        hint = "\nor ".join(_sketch(branch) + _remark(branch) for branch in branches(schema))
+        hint = "\nor ".join(_sketch(branch) + _remark(branch, schema) for branch in branches(schema))
         hint += "\nFields marked ? are optional." * ('"?: ' in hint) + _notes(schema)
     if len(hint) > MAX_HINT_CHARS:
         raise ServerError(
@@ -40,15 +45,27 @@ def action_format(schema: Schema | None, examples: list[dict[str, Any]]) -> Acti
     return JsonAction(_bare(schema), hint)
 
 
-def instructions(description: Any, schema: Schema | None, shell: bool) -> str:
-    """The server's description if it says anything, and what its single text field is for."""
-    text = description.strip()[:_MAX_INSTRUCTION_CHARS] if isinstance(description, str) else ""
-    if len(text.split()) < 4:  # OpenEnv's default is "<class name> environment".
-        text = _SHELL if shell else _GENERIC
-    fields = (schema or {}).get("properties", {})
-    if schema and len(fields) == 1 and next(iter(fields.values())).get("type") == "string":
-        text += _notes(schema)
-    return text
+def says_something(description: Any) -> bool:
+    """OpenEnv's default description is "<class name> environment"."""
+    return isinstance(description, str) and len(description.split()) >= 4
+
+
+def instructions(description: Any, schema: Schema | None, shell: bool, observation: Schema | None = None) -> str:
+    """The server's description. Without one, a generic line, and what the schemas say of actions and observations."""
+    if says_something(description):
+        return str(description).strip()[:_MAX_INSTRUCTION_CHARS]
+    docstring = _summary(schema.get("description", ""), _NOTE_CHARS) if schema and "anyOf" not in schema else ""
+    seen = _notes(observation or {})
+    lines = [_SHELL if shell else _GENERIC, docstring * says_something(docstring), seen and f"You will see:{seen}"]
+    return "\n".join(filter(None, lines))
+
+
+def text_notes(format: ActionFormat, schema: Schema | None, examples: list[dict[str, Any]]) -> str:
+    """What a text action is for, and the user's examples of it. A JSON action has these in its own hint."""
+    if format.schema is not None:
+        return ""
+    shown = [format.render(example[format.field]) for example in examples if format.field in example]
+    return _notes(schema or {}) + (f"\nFor example: {' or '.join(shown)}" if shown else "")
 
 
 def reply_tokens(format: ActionFormat) -> int:
@@ -77,24 +94,52 @@ def _sketch(schema: Schema) -> str:
     return schema.get("type", "any")
 
 
-def _first_sentence(text: str) -> str:
-    sentence = re.split(r"(?<!e\.g\.)(?<=\.)\s|\n", text.strip())[0]
-    return sentence if len(sentence) <= _NOTE_CHARS else sentence[:_NOTE_CHARS].rpartition(" ")[0] + "..."
+def shortened(text: str, limit: int) -> str:
+    """On one line, and cut after a sentence where one ends in time."""
+    text = " ".join(text.split())
+    if len(text) <= limit:
+        return text
+    sentences = re.match(r".*(?<!e\.g)\.(?= )", text[: limit + 1])
+    return sentences[0] if sentences else text[:limit].rpartition(" ")[0] + "..."
 
 
-def _remark(branch: Schema) -> str:
-    return f" ({_first_sentence(branch['description'])})" if branch.get("description") else ""
+def _summary(docstring: str, limit: int) -> str:
+    """A docstring without its sections, whose entries go with their fields."""
+    section = r"(?im)^\s*(?:args|arguments|attributes|fields|parameters|returns|raises|examples?):|\n\s*\n\s*\w+:"
+    return shortened(re.split(section, docstring)[0], limit)
+
+
+def _room(count: int) -> int:
+    return max(min(_ALL_NOTES_CHARS // max(count, 1), _NOTE_CHARS), _SHORTEST_NOTE_CHARS)
+
+
+def _remark(branch: Schema, schema: Schema) -> str:
+    """What a tool, or one kind of action among several, is for."""
+    tool = "anyOf" in schema or "tool_name" in branch.get("properties", {})
+    summary = _summary(branch.get("description", ""), _room(len(branches(schema)))) if tool else ""
+    return f" ({summary})" if summary else ""
+
+
+def _described_fields(schema: Schema) -> Iterator[tuple[str, Schema]]:
+    for branch in branches(schema):
+        for name, field in branch.get("properties", {}).items():
+            if field.get("description") and "properties" not in field:
+                yield name, field
+            yield from _described_fields(field.get("items", field))
+
+
+def _adds_something(field: Schema) -> bool:
+    """Whether a description says more than the values, which the sketch lists already."""
+    listed = {word for value in field.get("enum", []) for word in re.findall(r"\w+", str(value))}
+    rest = [word for word in re.findall(r"\w+", field["description"]) if word not in listed]
+    return len(rest) > 5 or not all(isinstance(value, str) for value in field.get("enum", [0]))
 
 
 def _notes(schema: Schema) -> str:
-    """One line for each field whose values the sketch does not list."""
-    notes = {
-        name: f"\n{name}: {_first_sentence(field['description'])}"
-        for branch in branches(schema)
-        for name, field in branch.get("properties", {}).items()
-        if field.get("description") and not all(isinstance(value, str) for value in field.get("enum", [0]))
-    }
-    return "".join(list(notes.values())[:_MAX_NOTES])
+    """One line for each described field, at any depth."""
+    fields = list({name: field for name, field in _described_fields(schema) if _adds_something(field)}.items())
+    room = _room(len(fields[:_MAX_NOTES]))
+    return "".join(f"\n{name}: {shortened(field['description'], room)}" for name, field in fields[:_MAX_NOTES])
 
 
 def _bare(schema: Schema) -> Schema:

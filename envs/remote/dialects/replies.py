@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from functools import cached_property, reduce
 from typing import Any
 
 from envs.errors import ServerError
+from envs.remote.dialects.paths import Path, fields_of, is_empty, snake, value_at
 from envs.remote.dialects.schema import as_dict, as_list, is_number
 
 ID_KEYS = ("session_id", "episode_id", "env_id", "game_id", "sessionId", "episodeId")
@@ -20,8 +22,10 @@ _RUNNING = re.compile(r"cumulative|running|(total|episode|current)_(reward|score
 _SUCCESS_KEYS = ("fixed", "solved", "is_solved", "is_success", "task_success")
 _LOOSE_SUCCESS_KEYS = ("success", "correct", "is_correct", "passed", "won")
 """Beside an observation these often mean only that a call worked, so they count in `info`, `metadata` and `reward`."""
+_STATUS_KEYS = ("status", "outcome", "result", "game_status", "termination_reason")
 _WON = ("win", "won", "solved", "fixed", "resolved", "success", "succeeded", "passed", "correct")
 _LOST = ("lose", "lost", "loss", "failed", "failure", "fail", "incorrect", "timeout", "draw")
+_ERROR = re.compile(r"(^|_)(errors?|invalid|illegal)(_|$)")
 _PLAYING = ("playing", "in_progress", "ongoing")
 
 
@@ -37,6 +41,10 @@ def _number(value: Any) -> float:
     if not abs(number) <= MAX_REWARD:
         raise ServerError(f"The server sent the reward {str(value)[:40]!r}, not a usable number. Fix its grader.")
     return number
+
+
+def _reports(value: Any) -> bool:
+    return value is True or (isinstance(value, str) and not is_empty(value) and value.lower() not in ("none", "null"))
 
 
 def _figures(value: Any) -> dict[str, float]:
@@ -78,6 +86,24 @@ class Reading:
         beside = {key: self.raw[key] for key in _BESIDE_OBSERVATION if self.raw.get(key) and key not in self._inner}
         return beside | (seen if isinstance(seen, dict) else {"observation": seen})
 
+    @cached_property
+    def outside(self) -> dict[Path, Any]:
+        """What the reply holds beside its observation, in `info` or at the top. It is hidden unless chosen."""
+        found: dict[Path, Any] = {}
+        if self._key:
+            known = {self._key, "info", "reward", *_BESIDE_OBSERVATION, *_DONE_KEYS, *ID_KEYS}
+            found |= {(name,): value for name, value in self.raw.items() if name not in known}
+        for holder, key in ((self.raw, "info"), (self._inner, "info"), (self.raw, "reward")):
+            if key == "info" and isinstance(holder.get(key), str):
+                found[key,] = holder[key]
+            found |= {(key, name): value for name, value in as_dict(holder.get(key)).items()}
+        return found
+
+    @cached_property
+    def error(self) -> bool:
+        """Whether the reply, though it came as an ordinary one, has a field that reports a bad action."""
+        return any(_ERROR.search(snake(path[-1])) and _reports(value) for path, value in fields_of(self.raw))
+
     @property
     def output(self) -> str | None:
         """The whole observation as text, from servers that give one."""
@@ -115,7 +141,7 @@ class Reading:
     def scored(self) -> bool:
         return self._reward() is not None
 
-    @property
+    @cached_property
     def reward(self) -> float:
         reward = self._reward()
         while isinstance(reward, dict):
@@ -153,7 +179,7 @@ class Reading:
     def success(self, field: str | None = None) -> bool | None:
         """The server's own verdict, or None. `field` is a dotted path, with `=word` where it holds a status."""
         if field:
-            return self._success_at(field)
+            return None if field.lower() == "none" else self._success_at(field.removesuffix("?"))
         if any(note.get("fixed_known") is False for note in self._notes):
             return None
         for holder in (*self._notes, as_dict(self._reward())):
@@ -166,11 +192,30 @@ class Reading:
                     return holder[key]
         # A status at the very top is the request's, not the episode's.
         for holder in (*self._notes, self._inner if self._key else {}):
-            for key in ("status", "outcome", "result", "game_status", "termination_reason"):
+            for key in _STATUS_KEYS:
                 word = holder[key].lower() if isinstance(holder.get(key), str) else None
                 if word in _PLAYING or (self.done and word in _WON + _LOST):
                     return word in _WON
         return None
+
+    def success_path(self) -> str | None:
+        """Where `success` found its verdict."""
+        if (verdict := self.success()) is None:
+            return None
+        names = (*_SUCCESS_KEYS, *_LOOSE_SUCCESS_KEYS, *_STATUS_KEYS)
+        paths = [path for name in names for path, _ in fields_of(self.raw) if path[-1] == name]
+        for path in paths:
+            alone: Any = reduce(lambda inner, name: {name: inner}, reversed(path), value_at(self.raw, path))
+            if Reading({self._key or "observation": {}, "done": self.done} | alone).success() is verdict:
+                return ".".join(path)
+        return next((".".join(path) for path in paths), None)
+
+    def has(self, path: str) -> bool:
+        """Whether the reply has a field at this dotted path, even an empty one."""
+        *parents, name = path.split(".")
+        return any(
+            name in as_dict(value_at(holder, tuple(parents))) for holder in (self.raw, self._inner, *self._notes)
+        )
 
     def _success_at(self, field: str) -> bool | None:
         path, equals, word = (part.strip() for part in field.partition("="))
@@ -199,7 +244,7 @@ def _loose_parts(reward: dict[str, Any]) -> dict[str, float]:
     return _loose_parts(inner)
 
 
-def complaint(body: Any, text: str = "") -> str:
+def complaint(body: Any, text: str = "", limit: int = 300) -> str:
     """What a refusal says, in one short line for an agent to read."""
     body = as_dict(body)
     detail = body.get("errors") or body.get("detail") or body.get("error") or body.get("message") or text
@@ -208,8 +253,18 @@ def complaint(body: Any, text: str = "") -> str:
     if isinstance(detail, list):
         detail = "; ".join(map(_field_error, detail[:4]))
     # Pydantic's text quotes the input and links to its manual, which only costs tokens.
-    detail = re.sub(r"\[type=.*|For further information visit \S+", "", str(detail)[:2000])
-    return " ".join(detail.encode(errors="replace").decode().split())[:300]
+    detail = re.sub(r"\[type=.*|For further information visit \S+", "", str(detail)[: limit + 2000])
+    return " ".join(detail.encode(errors="replace").decode().split())[:limit]
+
+
+def whole_complaint(body: Any, text: str = "") -> str:
+    """All that a refusal says, with any lists that it gives in fields of their own."""
+    lists = [
+        f"{path[-1].replace('_', ' ')}: {value}"
+        for path, value in fields_of(body)
+        if isinstance(value, list) and all(isinstance(item, str | int) for item in value)
+    ]
+    return ". ".join([complaint(body, text, 8000), *lists])
 
 
 def _field_error(error: Any) -> str:

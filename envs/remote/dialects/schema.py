@@ -6,6 +6,8 @@ import math
 import re
 from typing import Any
 
+from envs.remote.dialects import prose
+
 Schema = dict[str, Any]
 
 MAX_NODES = 2000
@@ -23,13 +25,6 @@ _TYPES = {
     "list": "array",
     "dict": "object",
 }
-_WORD = r"""['"`]?[\w-]+['"`]?"""
-_ANNOUNCED = re.compile(
-    rf"(?i)(?:one of|must be(?: either)?|either|(?:allowed|valid|possible) (?:values|options|actions)(?: are)?)[:\s]+"
-    rf"[\[({{]?({_WORD}(?:(?:\s*,\s*(?:or\s+)?|\s*\|\s*|\s+or\s+){_WORD})+)[\])}}]?\s*(?:\.(?!\.)|$)"
-)
-_PIPED = re.compile(rf"(?:^|:\s*)({_WORD}(?:\s*\|\s*{_WORD})+)\s*(?:\.(?!\.)|$)")
-_OPEN_ENDED = re.compile(r"(?i)\be\.g\b|\bsuch as\b|\betc\b|\bexample|\.\.\.")
 _SPAN = re.compile(r"\((\d{1,4})(?: to |-)(\d{1,4})\)")
 _ALTERNATIVES = re.compile(r"\^\((?:\?:)?([\w-]+(?:\|[\w-]+)+)\)\$")
 
@@ -142,7 +137,34 @@ def without(schema: Schema, names: set[str]) -> Schema:
     if "properties" not in schema:
         return schema
     kept = {name: field for name, field in schema["properties"].items() if name not in names}
-    return closed(kept, schema["required"])
+    return schema | closed(kept, schema["required"])
+
+
+def top_fields(schema: Schema) -> dict[str, list[Schema]]:
+    """By name, the schema of each top-level field in every branch that has it."""
+    found: dict[str, list[Schema]] = {}
+    for branch in branches(schema):
+        for name, field in branch.get("properties", {}).items():
+            found.setdefault(name, []).append(field)
+    return found
+
+
+def limit_field(schema: Schema, name: str, values: list[Any]) -> None:
+    """Makes a top-level field an enum, wherever it is not one already."""
+    for field in top_fields(schema)[name]:
+        if "enum" not in field:
+            description = field.get("description")
+            field.clear()
+            field |= {"enum": list(values)} | ({"description": description} if description else {})
+
+
+def require_choice(schema: Schema) -> None:
+    """Where no field is required, the one that picks the move becomes so. Left to its default, it says nothing."""
+    for branch in branches(schema):
+        fields = branch.get("properties", {})
+        if not branch.get("required"):
+            choices = [name for name, field in fields.items() if "enum" in field and prose.names_a_choice(name)]
+            branch["required"] = list(fields) if len(fields) == 1 else choices[:1]
 
 
 def sample(schema: Schema, variant: int = 0, name: str = "") -> Any:
@@ -174,12 +196,16 @@ def sample(schema: Schema, variant: int = 0, name: str = "") -> Any:
     return text.ljust(schema.get("minLength", 0), "t")[: schema.get("maxLength")]
 
 
-def _allowed_values(description: str) -> list[str] | None:
-    """The values that a description lists, where it leaves no doubt that they are all."""
-    found = None if _OPEN_ENDED.search(description) else _ANNOUNCED.search(description) or _PIPED.search(description)
-    if not found:
-        return None
-    return [word.strip("'\"`") for word in re.split(r"\s*,\s*(?:or\s+)?|\s*\|\s*|\s+or\s+", found[1])]
+def _attach_listed_values(fields: dict[str, Schema], docstring: str) -> None:
+    """A docstring may list the moves without naming a field. They belong to the one field that could hold them."""
+    unlisted = [name for name, field in fields.items() if field.get("type") == "string" and prose.names_a_choice(name)]
+    for name in fields:
+        if documented := prose.attribute_text(docstring, name, list(fields)):
+            docstring = docstring.replace(documented, "")
+    values = prose.stated_values(docstring, unlisted[0]) if len(unlisted) == 1 else None
+    taken = {value for field in fields.values() for value in field.get("enum", ())} | fields.keys()
+    if values and not taken & set(values):
+        fields[unlisted[0]] = {"enum": values}
 
 
 class _Simplifier:
@@ -187,7 +213,7 @@ class _Simplifier:
         self._document = document
         self._nodes = 0
 
-    def node(self, raw: Any, trail: tuple[str, ...]) -> Schema:
+    def node(self, raw: Any, trail: tuple[str, ...], name: str = "") -> Schema:
         """`trail` has an entry for each level above: the reference followed there, or an empty string."""
         self._nodes += 1
         if self._nodes > MAX_NODES:
@@ -198,16 +224,16 @@ class _Simplifier:
             if reference in trail:
                 return {}
             rest = {key: value for key, value in raw.items() if key != "$ref"}
-            return self.node(self._target(reference) | rest, (*trail, reference))
+            return self.node(self._target(reference) | rest, (*trail, reference), name)
         if as_list(raw.get("allOf")):
             return self._all_of(raw, trail)
         kind = raw.get("type")
         if options := as_list(raw.get("anyOf") or raw.get("oneOf")) or [{"type": one} for one in as_list(kind)]:
-            return self._any_of(raw, options, trail)
-        description = raw["description"][:2000] if isinstance(raw.get("description"), str) else ""
+            return self._any_of(raw, options, trail, name)
+        description = raw["description"][:4000] if isinstance(raw.get("description"), str) else ""
         kind = _TYPES.get(kind) if isinstance(kind, str) else "object" if "properties" in raw else None
-        schema = self._choices(raw, kind, description) or self._typed(raw, kind, description, trail)
-        return schema | ({"description": description} if description and "properties" not in schema else {})
+        schema = self._choices(raw, kind, description, name) or self._typed(raw, kind, description, trail)
+        return schema | ({"description": description} if description else {})
 
     def _target(self, reference: str) -> Schema:
         target = self._document if reference.startswith("#") else None
@@ -224,43 +250,56 @@ class _Simplifier:
             merged |= part
         return merged
 
-    def _any_of(self, raw: Schema, options: list[Any], trail: tuple[str, ...]) -> Schema:
+    def _any_of(self, raw: Schema, options: list[Any], trail: tuple[str, ...], name: str) -> Schema:
         shared = {key: value for key, value in raw.items() if key not in ("anyOf", "oneOf")}
         if isinstance(shared.get("type"), list):
             del shared["type"]
         found: list[Schema] = []
         for option in options:
             both = {"allOf": [shared, option]} if "properties" in shared else shared | as_dict(option)
-            found += branches(self.node(both, (*trail, "anyOf")))
+            found += branches(self.node(both, (*trail, "anyOf"), name))
         # An optional field can be left out, so the model need not be offered null as well.
         found = [option for option in found if option.get("type") != "null"] or found
         return found[0] if len(found) == 1 else {"anyOf": found}
 
     @staticmethod
-    def _choices(raw: Schema, kind: str | None, description: str) -> Schema | None:
+    def _choices(raw: Schema, kind: str | None, description: str, name: str) -> Schema | None:
         values = [raw["const"]] if "const" in raw else as_list(raw.get("enum"))
         if not values and kind == "string":
             pattern = _ALTERNATIVES.fullmatch(str(raw.get("pattern")))
-            values = pattern[1].split("|") if pattern else _allowed_values(description) or []
+            values = pattern[1].split("|") if pattern else prose.stated_values(description, name) or []
             if raw.get("default") and raw["default"] not in values:
                 return None
+        if not values and kind == "integer" and not raw.keys() & set(_BOUNDS) and not _SPAN.search(description):
+            # A scale such as `1=lowest, 2=low` may go on, so only a field that picks a move or says "one of" is closed.
+            listed = prose.as_typed(prose.stated_values(description) or [])
+            values = (prose.numbered_values(description) if prose.names_a_choice(name) else None) or listed
+            values = values if all(isinstance(value, int) for value in values) else []
         values = [value for value in values[:MAX_NODES] if isinstance(value, str | bool) or is_number(value)]
         return {"enum": values} if values else None
+
+    def _field(self, name: str, raw: Schema, docstring: str, siblings: list[str], trail: tuple[str, ...]) -> Schema:
+        own = raw["description"] if isinstance(raw.get("description"), str) else ""
+        documented = prose.attribute_text(docstring, name, siblings)
+        fuller = prose.stated_values(documented, name) and not prose.stated_values(own, name)
+        description = documented if fuller or not own else own
+        return self.node(raw | ({"description": description} if description else {}), trail, name)
 
     def _typed(self, raw: Schema, kind: str | None, description: str, trail: tuple[str, ...]) -> Schema:
         schema: Schema = {"type": kind} if kind else {}
         if kind == "object" and as_dict(raw.get("properties")):
-            fields = {}
-            for name, field in raw["properties"].items():
-                # Pydantic puts a class's docstring here, and its `Attributes:` lines describe the fields.
-                line = re.search(rf"(?m)^[ \t]*{re.escape(name[:100])}(?: \(.*?\))?: (.+)$", description)
-                fields[name] = self.node(({"description": line[1]} if line else {}) | as_dict(field), (*trail, ""))
+            # Pydantic puts a class's docstring here, and its `Attributes:` lines describe the fields.
+            fields = {
+                name: self._field(name, as_dict(field), description, list(raw["properties"]), (*trail, ""))
+                for name, field in raw["properties"].items()
+            }
+            _attach_listed_values(fields, description)
             # A union's tag often has a default, but the server cannot tell the branches apart without it.
             tags = [name for name, field in fields.items() if "anyOf" in trail and len(field.get("enum", ())) == 1]
             return closed(fields, as_list(raw.get("required")) + tags)
         if kind == "array" and isinstance(raw.get("items"), dict):
             schema["items"] = self.node(raw["items"], (*trail, ""))
-        if kind == "integer" and (span := _SPAN.search(description)) and not _OPEN_ENDED.search(description):
+        if kind == "integer" and (span := _SPAN.search(description)) and not prose.is_open_ended(description):
             low, high = int(span[1]), int(span[2])
             if low < high and not raw.keys() & set(_BOUNDS) and raw.get("default", low) in range(low, high + 1):
                 schema |= {"minimum": low, "maximum": high}

@@ -40,7 +40,7 @@ def post(transport: Transport, path: str, body: dict[str, Any]) -> dict[str, Any
     with closing(Line(transport)) as line:
         answer = line.request("POST", path, body)
     answer.raise_for_gateway()
-    if answer.status == 422:
+    if answer.status in (400, 422):
         raise InvalidAction(complaint(answer.json).removeprefix(REFUSED))
     if not answer.ok or not isinstance(answer.json, dict):
         raise Outage(f"The server failed at {path} ({answer.status}). {complaint(answer.json)}")
@@ -51,7 +51,8 @@ def random_agent(transport: Transport) -> Script:
     """The environment's own random baseline, which may know a format that random words never fit."""
 
     def reply(seen: Transcript, rng: random.Random) -> str:
-        body = {"observations": seen.observations, "replies": seen.replies, "seed": rng.getrandbits(63)}
+        body: dict[str, Any] = {"observations": seen.observations, "replies": seen.replies, "seed": rng.getrandbits(63)}
+        body |= {"legal": {name: list(values) for name, values in seen.legal.items()}} if seen.legal else {}
         return str(post(transport, "/random", body).get("reply", ""))
 
     return reply

@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from envs.errors import InvalidAction, Outage, ServerError
-from envs.remote.dialects.link import Crash, Dialect, FatalRefusal, Link, ResetRefused, Start, refusal
-from envs.remote.dialects.replies import Reading, complaint
+from envs.remote.dialects.http import Shape, shaped
+from envs.remote.dialects.link import (
+    Crash,
+    Dialect,
+    FatalRefusal,
+    Link,
+    LostReply,
+    Refusal,
+    ResetRefused,
+    Start,
+    is_unserialisable,
+    refusal,
+)
+from envs.remote.dialects.paths import fields_of
+from envs.remote.dialects.replies import ID_KEYS, Reading, complaint, whole_complaint
 from envs.remote.dialects.schema import Schema, as_dict, as_list, closed, is_number, simplify
 from envs.remote.dialects.served import REFUSED, post
+from envs.remote.net.meter import RateLimited
 from envs.remote.net.transport import NoSocket, Socket, Transport
 
 MAX_SESSIONS = 16
 """How many sockets are tried at once, and so the most that are used, on a server that states no limit."""
 _GREETING_SECONDS = 3.0
 _BATCH = 32
+_TOO_FAST = re.compile(r"(?i)rate[ _-]?limit|too many requests")
+_VALIDATOR_FAILED = re.compile(r"(?i)(Value|Assertion)Error|validat|value error")
 
 
 class _Full(Outage):
@@ -34,6 +51,8 @@ class WebSocketDialect(Dialect):
     exact: bool = False
     """Whether this is `gymdeck serve`, which tells refusals from failures."""
     name: str = "openenv-ws"
+    simulate: tuple[str, Shape, tuple[str, ...]] = ("/simulate", "wrapped", ("episode_id",))
+    """The path of the HTTP route that scores an action, how it takes the action, and its names for the episode's id."""
 
     def link(self) -> _SocketLink:
         return _SocketLink(self)
@@ -70,7 +89,9 @@ class WebSocketDialect(Dialect):
 
 
 def _call(tool: dict[str, Any]) -> Schema:
-    arguments = simplify(tool.get("input_schema") or tool.get("inputSchema"))
+    # A tool's description is its function's docstring, whose `Args:` lines describe the arguments.
+    listed = as_dict(tool.get("input_schema") or tool.get("inputSchema"))
+    arguments = simplify({"description": tool.get("description")} | listed)
     fields = {
         "tool_name": {"enum": [tool["name"]]},
         "arguments": arguments if "properties" in arguments else closed({}, []),
@@ -87,6 +108,11 @@ class _SocketLink(Link):
 
     def _ask(self, message: dict[str, Any], timeout: float | None = None, copies: int = 1) -> tuple[str, Any]:
         """The reply's type, or its error code, and its data."""
+        if copies != 1 or timeout:
+            return self._exchange(message, timeout, copies)
+        return self._dialect.transport.meter.send(lambda: self._exchange(message, None, 1))
+
+    def _exchange(self, message: dict[str, Any], timeout: float | None, copies: int) -> tuple[str, Any]:
         if not self._healthy:
             # A late answer to an earlier message would be taken for this one's.
             raise Outage("The connection to the server was lost. Check that it is running.")
@@ -101,16 +127,20 @@ class _SocketLink(Link):
         if kind == "FACTORY_ERROR":
             raise Outage(f"The server could not create its environment: {complaint(data)}")
         self._healthy = True
+        # Only a code of its own shows that the message was turned away. A game may be about rate limits.
+        if _TOO_FAST.search(kind) or kind == "429":
+            raise RateLimited(data["retry_after"] if is_number(data.get("retry_after")) else None)
         return kind, data
 
-    def ask_state(self, timeout: float | None = None) -> None:
-        self._ask({"type": "state"}, timeout)
+    def ask_state(self, timeout: float | None = None) -> Any:
+        return self._ask({"type": "state"}, timeout)[1]
 
     def resets(self, start: Start, count: int) -> Iterator[Reading]:
         """Sent in batches, so that skipping ahead in a sequence costs a few round trips and not one a reset."""
+        batch = 1 if self._dialect.transport.meter.limited else _BATCH
         for done in range(count):
             try:
-                yield self.reset(start, copies=0 if done % _BATCH else min(_BATCH, count - done))
+                yield self.reset(start, copies=0 if done % batch else min(batch, count - done))
             except ServerError:
                 self._healthy &= count == 1  # Unread replies would be taken for later ones.
                 raise
@@ -118,36 +148,45 @@ class _SocketLink(Link):
     def reset(self, start: Start, copies: int = 1) -> Reading:
         kind, data = self._ask({"type": "reset", "data": {**start.query, **start.body}}, copies=copies)
         if kind == "VALIDATION_ERROR":
-            raise ResetRefused(f"The server refused to reset. Check `reset_args`. It said: {complaint(data)}")
+            refused = ResetRefused(f"The server refused to reset. Check `reset_args`. It said: {complaint(data)}")
+            raise refused.quoting(whole_complaint(data))
         if kind != "observation":
-            raise Crash(f"The server failed to reset: {complaint(data)}")
+            raise Crash(f"The server failed to reset: {complaint(data)}").quoting(whole_complaint(data))
         reading = Reading(data)
         self._episode_id = reading.episode_id
         return reading
 
     def step(self, action: dict[str, Any]) -> Reading:
         calling = self._dialect.name == "openenv-mcp"
-        kind, data = self._ask({"type": "step", "data": {"type": "call_tool", **action} if calling else action})
+        sent = {"type": "call_tool", **action} if calling else action
+        kind, data = self._ask({"type": "step", "data": sent})
         if kind == "observation":
             return _tool_reading(data) if calling else Reading(data)
         message, said = str(data.get("message")), complaint(data)
         if self._dialect.exact and message.startswith(REFUSED):
             raise InvalidAction(message.removeprefix(REFUSED))
         if kind == "VALIDATION_ERROR":
-            raise InvalidAction(f"The server refused that action. {said}")
+            if _about_the_reply(as_list(data.get("errors")), sent):
+                raise LostReply(said)
+            raise Refusal(f"The server refused that action. {said}").quoting(whole_complaint(data))
         if kind == "EXECUTION_ERROR":
-            error = refusal(said)
+            error = refusal(said, whole_complaint(data))
             if self._dialect.exact and not isinstance(error, Outage):
                 raise ServerError(f"The served environment failed: {said}")
             raise error
         self._healthy = False
         # OpenEnv cannot serialise the error of a custom validator, and drops the session while trying.
-        if kind == "SESSION_ERROR" and any(word in said.lower() for word in ("serializ", "validat", "value error")):
+        if kind == "SESSION_ERROR" and _VALIDATOR_FAILED.search(said):
             raise FatalRefusal("The server refused that action and ended the episode.")
-        raise Outage(f"The server ended the session: {said}")
+        raise LostReply(said) if is_unserialisable(said) else Outage(f"The server ended the session: {said}")
 
     def simulate(self, action: dict[str, Any]) -> Reading:
-        return Reading(post(self._dialect.transport, "/simulate", {"action": action, "episode_id": self._episode_id}))
+        path, shape, id_names = self._dialect.simulate
+        if id_names and self._episode_id is None:
+            state = self.ask_state()  # OpenEnv's own server gives the id only here.
+            self._episode_id = next((state[key] for key in ID_KEYS if state.get(key)), "")
+        ids = dict.fromkeys(id_names if self._episode_id else (), self._episode_id)
+        return Reading(post(self._dialect.transport, path, shaped(action, shape) | ids))
 
     def close(self) -> None:
         if self._healthy:
@@ -158,6 +197,20 @@ class _SocketLink(Link):
         self._socket.close()
 
 
+def _about_the_reply(errors: list[Any], action: dict[str, Any]) -> bool:
+    """OpenEnv reports an observation that fails its own model as it does a bad action. The errors tell them apart."""
+    sent = dict(fields_of(action))
+    names = {path[-1] for path in sent}
+
+    def about_the_action(error: dict[str, Any]) -> bool:
+        if error.get("type") == "missing" and isinstance(given := error.get("input"), dict):
+            return given.keys() <= names | {"metadata"} or str(error["loc"][0]) in names
+        return any(str(part) in names for part in error["loc"]) or error["input"] == action
+
+    located = [error for error in map(as_dict, errors) if as_list(error.get("loc")) and "input" in error]
+    return bool(located) and len(located) == len(errors) and not any(map(about_the_action, located))
+
+
 def _tool_reading(data: dict[str, Any]) -> Reading:
     """A tool's result comes three times over: as content, as structured content and as data. One is enough."""
     seen = dict(as_dict(data.get("observation")))
@@ -165,7 +218,8 @@ def _tool_reading(data: dict[str, Any]) -> Reading:
     if seen.get("error"):
         seen["error"] = complaint({"error": seen["error"]})
         if data.get("reward") is None and not data.get("done"):
-            raise InvalidAction(f"The tool failed. {seen['error']}")
+            failed = f"The tool failed. {seen['error']}"
+            raise LostReply(failed) if is_unserialisable(failed) else Refusal(failed)
     result = as_dict(seen.get("result"))
     texts = [part["text"] for part in map(as_dict, as_list(result.get("content"))) if isinstance(part.get("text"), str)]
     if texts or "data" in result:

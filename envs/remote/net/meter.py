@@ -20,8 +20,10 @@ _LONGEST_WAIT_SECONDS = 130.0
 _WINDOW_SECONDS = 60.0
 _LONGEST_INTERVAL_SECONDS = 6.0
 _FEWEST_TO_MEASURE = 5
-_RECOVERY = 0.9995
-"""Each accepted request shortens the interval by this factor, so that a limit that is lifted stops slowing us."""
+_MARGIN = 1.02
+_STEADY_REQUESTS = 600
+_RECOVERY = 0.999
+"""After `_STEADY_REQUESTS` with no refusal, each shortens the interval by this factor, in case the limit is gone."""
 _BACK_OFF = wait_exponential(multiplier=0.5, max=8)
 
 
@@ -40,10 +42,16 @@ class Meter:
         self.requests = 0
         self.limited = per_minute is not None
         """Whether the server has refused a request for its rate, or the user has given a rate."""
+        self.waited = 0.0
+        """Seconds spent waiting for the rate limit."""
+        self.longest_idle = 0.0
+        """The longest pause, in seconds, that an idle connection has been seen to outlast."""
+        self.hangs_up_early = False
         self.say: Callable[[str], None] = logging.getLogger(__name__).warning
         self._network = network
         self._least_interval = self._interval = 60 / per_minute if per_minute else 0.0
         self._next = 0.0
+        self._last_run = 0
         self._accepted: deque[float] = deque(maxlen=10_000)
         self._lock = threading.Lock()
         self._gate = threading.Lock()
@@ -68,23 +76,31 @@ class Meter:
                     self._gate.release()
         return self.send(request)
 
+    def _sleep(self, seconds: float) -> None:
+        self.waited += seconds
+        self._network.sleep(seconds)
+
     def _paced(self, request: Callable[[], _T]) -> _T:
         with self._lock:
             now = self._network.clock()
             pause = self._next - now
             self._next = max(now, self._next) + self._interval
         if pause > 0:
-            self._network.sleep(pause)
+            self._sleep(pause)
         result = request()
         with self._lock:
             self._accepted.append(self._network.clock())
-            self._interval = max(self._interval * _RECOVERY, self._least_interval)
+            if len(self._accepted) > _STEADY_REQUESTS:
+                self._interval = max(self._interval * _RECOVERY, self._least_interval)
         return result
 
     def _wait_out(self, request: Callable[[], _T], refused: RateLimited) -> _T:
         with self._lock:
             since = self._network.clock() - _WINDOW_SECONDS
             burst = [moment for moment in self._accepted if moment > since]
+            # A refusal that comes as soon as the last one did, though we had slowed down, is not about our pace.
+            in_vain = self._interval > self._least_interval and len(self._accepted) <= 1.5 * self._last_run
+            self._last_run = len(self._accepted)
             self._accepted.clear()
         pending = [refused]
 
@@ -99,17 +115,16 @@ class Meter:
             return max(error.asked_wait or _BACK_OFF(state), 0.2)
 
         result = Retrying(
-            sleep=self._network.sleep,
+            sleep=self._sleep,
             retry=retry_if_exception_type(RateLimited),
             wait=wait,
             stop=lambda state: state.idle_for + state.upcoming_sleep > _LONGEST_WAIT_SECONDS,
             before_sleep=lambda state: self.say(f"{refused} Waiting {state.upcoming_sleep:g} s."),
             reraise=True,
         )(attempt)
-        if len(burst) >= _FEWEST_TO_MEASURE:
-            # The server took these requests between the first of them and now, when it took one again.
-            measured = (self._network.clock() - burst[0]) / len(burst)
-            with self._lock:
-                slower = min(measured, 1.1 * self._interval) if self._interval > measured / 2 else measured
-                self._interval = max(min(1.02 * slower, _LONGEST_INTERVAL_SECONDS), self._least_interval)
+        # The server took these requests between the first of them and now, when it took one again.
+        measurable = len(burst) >= _FEWEST_TO_MEASURE and not in_vain
+        measured = _MARGIN * (self._network.clock() - burst[0]) / len(burst) if measurable else 0.0
+        with self._lock:
+            self._interval = max(min(measured, _LONGEST_INTERVAL_SECONDS), self._least_interval)
         return result

@@ -30,6 +30,12 @@ def _space_info(space: str, token: str | None) -> Any:
     return HfApi().space_info(space, token=token, timeout=30)
 
 
+def _hub() -> str | None:
+    from huggingface_hub import constants
+
+    return None if constants.HF_HUB_OFFLINE else constants.ENDPOINT
+
+
 def _saved_token() -> str | None:
     from huggingface_hub import get_token
 
@@ -54,6 +60,7 @@ class Network:
     clock: Callable[[], float] = time.monotonic
     space_info: Callable[[str, str | None], Any] = _space_info
     saved_token: Callable[[], str | None] = _saved_token
+    hub: Callable[[], str | None] = _hub
 
     def allowed(self, host: str, port: int) -> list[str]:
         addresses = [address for address in self.resolve(host, port) if not _forbidden(address)]

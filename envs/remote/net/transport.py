@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import json
 import logging
+import math
+import selectors
 import socket
 import ssl
 import threading
@@ -39,6 +41,8 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_RETRY_AFTER = 600.0
 _KEEP_ALIVE_SECONDS = 1.8
 """Servers close idle connections from 2 s on. A step sent just then would be lost, so older ones are not reused."""
+_USUAL_KEEP_ALIVE_SECONDS = 4.5
+"""Most servers keep an idle connection for 5 s or more, so one that is gone sooner is a sign of a restart."""
 _NETWORK_ERRORS = (OSError, HTTPException, urllib3.exceptions.HTTPError)
 _TOO_LONG = f"The server sent a reply of more than {MAX_REPLY_BYTES // 2**20} MB. Make its observations smaller."
 
@@ -184,6 +188,14 @@ class _Wire:
             self._cut()
         return sock
 
+    def dropped(self) -> bool:
+        """Whether the server has hung up on an idle connection."""
+        if self._handle is None or self._handle.fileno() < 0:
+            return False
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._handle, selectors.EVENT_READ)
+            return bool(selector.select(0))
+
     def release(self) -> None:
         if self._handle:
             self._handle.close()
@@ -221,7 +233,7 @@ class Line:
         self._adapter = DiallingAdapter(self._wire.dial)
         self._cookies = RequestsCookieJar()
         self._lock = threading.RLock()
-        self._alive_until = 0.0
+        self._idle_since = -math.inf
         self.broken = False
         """Whether the server has dropped a connection that it had promised to keep, as a restart does."""
 
@@ -268,13 +280,20 @@ class Line:
 
     def _send(self, request: requests.Request) -> Answer:
         # Not through a Session: that reads the whole body of a redirect, however long, and consults ~/.netrc.
-        kept = time.monotonic() < self._alive_until
+        idle, meter = time.monotonic() - self._idle_since, self._transport.meter
+        kept = idle < _KEEP_ALIVE_SECONDS
         if not kept:
+            if idle < _USUAL_KEEP_ALIVE_SECONDS and not meter.hangs_up_early:
+                dropped = self._wire.dropped()
+                self.broken |= dropped
+                # Until a connection has outlasted such a pause, this may be the server's habit. It is believed once.
+                meter.hangs_up_early = dropped and idle > meter.longest_idle
+                meter.longest_idle = meter.longest_idle if dropped else max(meter.longest_idle, idle)
             self.close()
-        self._alive_until, dials, url = 0.0, self._wire.dials, str(request.url)
+        self._idle_since, dials, url = -math.inf, self._wire.dials, str(request.url)
         request.cookies = self._cookies
         proxy = self._transport.proxy(url)
-        self._transport.meter.count()
+        meter.count()
         response = self._adapter.send(
             request.prepare(), True, self._transport.timeout, authorities(), proxies={"all": proxy} if proxy else {}
         )
@@ -288,7 +307,7 @@ class Line:
         self._cookies.update(response.cookies)
         closing = response.raw.version < 11 or response.headers.get("connection", "").lower() == "close"
         if not closing and response.status_code < 500 and response.status_code not in _REDIRECTS:
-            self._alive_until = time.monotonic() + _KEEP_ALIVE_SECONDS
+            self._idle_since = time.monotonic()
         text = self._transport.scrub(body.decode("utf-8-sig", errors="replace"))
         return Answer(response.status_code, response.headers, text, decode(text), url)
 

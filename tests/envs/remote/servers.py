@@ -34,12 +34,18 @@ def offline(**changes):
         "sleep": lambda seconds: None,
         "space_info": None,
         "saved_token": lambda: None,
+        "hub": lambda: None,
     }
     return Network(**plain | changes)
 
 
 def attach(url, credential=None, say=None, network=None, **options):
     return detect(url, RemoteOptions(**options), credential, say, network or offline())
+
+
+def attach_tally(url, credential=None, **options):
+    """For tests that are not about detection. With a turn limit given, it has no long episode to play."""
+    return attach(url, credential, **{"example_action": ONE, "max_turns": 4, "returns": "sum"} | options)
 
 
 def play(env, *replies, seed=0, **problem):
@@ -239,3 +245,60 @@ def socket_tally(on_step):
         server = stack.enter_context(serve(handler, "127.0.0.1", 0, process_request=only_the_socket, close_timeout=0.1))
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.socket.getsockname()[1]}"
+
+
+def closed(**fields):
+    return {"type": "object", "properties": fields, "required": list(fields)}
+
+
+MOVES = closed(move={"enum": ["a", "b", "c"]})
+
+
+def game_server(start, step, action=MOVES, **routes):
+    """One game an id. `start(arguments)` gives a game's state, and `step(state, action)` the reply to a move.
+
+    The state's `shown` is the first observation, and its `turn` counts the moves. Either may return (status, body).
+    """
+    games = {}
+
+    def reset(call):
+        state = start(call.query | call.body)
+        if isinstance(state, tuple):
+            return state
+        games[name := str(len(games) + 1)] = state | {"turn": 0}
+        return {"observation": state.get("shown", "Go."), "session_id": name} | state.get("beside", {})
+
+    def play(call):
+        if (state := games.get(call.body.get("session_id"))) is None:
+            return 404, {"detail": "Unknown session"}
+        if not isinstance(call.body.get("action"), dict) or "?" in call.body["action"]:
+            return 422, {"detail": "An action is needed"}
+        state["turn"] += 1
+        reply = step(state, call.body["action"])
+        state["turn"] -= isinstance(reply, tuple)
+        return reply if isinstance(reply, tuple) else {"observation": "Go on."} | reply
+
+    documents = {"/schema": {"action": action}} if action else {}
+    return Plain({"/reset": reset, "/step": play} | documents | {f"/{name}": route for name, route in routes.items()})
+
+
+def one_turn(state, action):
+    return {"reward": float(action["move"] == "a"), "done": True}
+
+
+def row(env, topic):
+    """One row of the check's table, as (value, source)."""
+    return next((one.value, one.source) for one in env.understood() if one.topic == topic)
+
+
+class Clock:
+    """Time that passes only when someone sleeps."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def network(self):
+        return offline(sleep=self.sleep, clock=lambda: self.now)

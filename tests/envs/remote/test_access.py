@@ -10,7 +10,17 @@ from envs.errors import BadInput, Outage, ServerError
 from envs.remote import connect
 from envs.remote.net.network import Credential
 from envs.remote.net.transport import Socket, Transport
-from tests.envs.remote.servers import ONE, Plain, attach, offline, play, rewards, socket_tally, tally_by_id
+from tests.envs.remote.servers import (
+    ONE,
+    Plain,
+    attach,
+    attach_tally,
+    offline,
+    play,
+    rewards,
+    socket_tally,
+    tally_by_id,
+)
 
 TOKEN = "planted-secret-123"
 
@@ -25,7 +35,7 @@ TOKEN = "planted-secret-123"
 )
 def test_a_credential_goes_with_every_request(credential, name, value):
     with tally_by_id() as server:
-        play(attach(server.url, credential, example_action=ONE), ONE)
+        play(attach_tally(server.url, credential), ONE)
     assert {call.headers[name] for call in server.calls} == {value}
     assert {call.headers["ngrok-skip-browser-warning"] for call in server.calls} == {"1"}
 
@@ -33,7 +43,7 @@ def test_a_credential_goes_with_every_request(credential, name, value):
 def test_a_token_is_never_logged_nor_repeated_when_the_server_echoes_it(caplog):
     caplog.set_level(logging.DEBUG)
     with tally_by_id() as server:
-        env = attach(server.url, TOKEN, example_action=ONE)
+        env = attach_tally(server.url, TOKEN)
         server.routes["/step"] = lambda call: (400, {"detail": f"bad {call.headers['Authorization']}"})
         record = play(env, ONE).record()
     assert "bad Bearer [hidden]" in record["turns"][0]["observation"]
@@ -42,7 +52,7 @@ def test_a_token_is_never_logged_nor_repeated_when_the_server_echoes_it(caplog):
 
 def test_a_redirect_is_followed_without_the_token():
     with tally_by_id() as real, Plain({"*": lambda call: (307, b"", {"Location": real.url + call.path})}) as front:
-        assert rewards(play(attach(front.url, f"X-Key: {TOKEN}", example_action=ONE), ONE, ONE)) == [1, 2]
+        assert rewards(play(attach_tally(front.url, f"X-Key: {TOKEN}"), ONE, ONE)) == [1, 2]
         with pytest.raises(ServerError, match="404"):
             Socket(Transport(front.url, 30, Credential.parse(f"X-Key: {TOKEN}", front.url), offline()), "/ws")
     assert {call.headers["X-Key"] for call in front.calls} == {TOKEN}
@@ -63,7 +73,7 @@ def test_a_hugging_face_token_goes_only_to_a_space():
 
 def test_the_saved_hub_token_is_not_offered_to_other_servers():
     with tally_by_id() as server:
-        attach(server.url, network=offline(saved_token=lambda: "hf_abcdefgh"), example_action=ONE)
+        attach_tally(server.url, network=offline(saved_token=lambda: "hf_abcdefgh"))
     assert not any("hf_" in str(call.headers) for call in server.calls)
 
 
@@ -94,7 +104,7 @@ def test_a_link_local_address_is_refused_also_after_a_redirect(address):
 def test_a_name_that_turns_link_local_later_is_refused_then():
     addresses = ["fe80::1", "127.0.0.1"]
     with tally_by_id() as server:
-        env = attach(f"inner.test:{server.port}", network=offline(resolve=lambda *_: addresses), example_action=ONE)
+        env = attach_tally(f"inner.test:{server.port}", network=offline(resolve=lambda *_: addresses))
         assert rewards(play(env, ONE)) == [1]
         addresses.pop()
         with pytest.raises(BadInput, match="link-local"):
@@ -110,14 +120,14 @@ def test_requests_go_through_the_proxy_that_the_environment_names(monkeypatch):
     with tally_by_id() as proxy:
         monkeypatch.setenv("http_proxy", proxy.url)
         monkeypatch.setenv("no_proxy", "")
-        env = attach("http://far.test", network=offline(resolve=resolve), example_action=ONE)
+        env = attach_tally("http://far.test", network=offline(resolve=resolve))
         assert rewards(play(env, ONE, ONE)) == [1, 2]
     assert {call.headers["Host"] for call in proxy.calls} == {"far.test"}
 
 
 def test_a_redirected_socket_is_followed():
     with socket_tally(lambda *_: False) as url, Plain({"/ws": (307, b"", {"Location": f"ws{url[4:]}/ws"})}) as front:
-        env = attach(front.url, example_action=ONE)
+        env = attach_tally(front.url)
         assert (env.dialect, rewards(play(env, ONE, ONE))) == ("openenv-ws", [1, 2])
 
 
@@ -137,7 +147,7 @@ def test_a_waking_space_is_waited_for(status):
                 server.routes = awake
 
         network = offline(space_info=hub("SLEEPING", server.url), sleep=sleep)
-        env = attach("ada/env", say=said.append, network=network, example_action=ONE)
+        env = attach_tally("ada/env", say=said.append, network=network)
         assert (env.url, rewards(play(env, ONE))) == ("https://huggingface.co/spaces/ada/env", [1])
     assert "Waiting for the Space to wake (115 s so far)." in said
 
@@ -145,7 +155,7 @@ def test_a_waking_space_is_waited_for(status):
 def test_a_front_page_on_every_path_is_not_taken_for_waking():
     with tally_by_id() as server:
         server.routes["*"] = (200, b"<html>Starting a game? Read this.</html>")
-        assert attach(server.url, network=offline(sleep=None), example_action=ONE).dialect == "http-sessions"
+        assert attach_tally(server.url, network=offline(sleep=None)).dialect == "http-sessions"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,16 @@ import pytest
 
 from envs.errors import InvalidAction, Outage, ServerError
 from envs.remote.net.transport import MAX_REPLY_BYTES
-from tests.envs.remote.servers import ONE, Tally, attach, global_tally, play, rewards, socket_tally, tally_by_id
+from tests.envs.remote.servers import (
+    ONE,
+    Tally,
+    attach_tally,
+    global_tally,
+    play,
+    rewards,
+    socket_tally,
+    tally_by_id,
+)
 
 DEEP = b'{"observation":' + b"[" * 10_000 + b"]" * 10_000 + b"}"
 NAN = b'{"observation": "x", "reward": NaN}'
@@ -79,7 +88,7 @@ HTTP_FAULTS = {
 def test_an_http_fault_is_typed_and_the_step_is_sent_once(fault):
     route, kind, words = HTTP_FAULTS[fault]
     with tally_by_id() as server:
-        env = attach(server.url, example_action=ONE, timeout=2 if "slow" in fault else 30)
+        env = attach_tally(server.url, timeout=2 if "slow" in fault else 30)
         session, good = env.open(env.problem(0)), server.routes["/step"]
         server.routes["/step"] = route
         server.calls.clear()
@@ -123,7 +132,7 @@ def test_a_socket_fault_is_typed_and_nothing_reconnects(fault):
             return True
 
     with socket_tally(on_step) as url:
-        env = attach(url, example_action=ONE, timeout=2 if "whole" in words else 30)
+        env = attach_tally(url, timeout=2 if "whole" in words else 30)
         failure = failure_of(env.open(env.problem(0)))
         assert (isinstance(failure, Outage), len(seen)) == (kind is Outage, 1)
         assert words in str(failure)
@@ -131,7 +140,7 @@ def test_a_socket_fault_is_typed_and_nothing_reconnects(fault):
 
 
 def restart_mid_episode(server, restart):
-    env = attach(server.url, example_action=ONE)
+    env = attach_tally(server.url)
     session = env.open(env.problem(0))
     assert session.step({"n": 5}).reward == 5
     restart()
@@ -155,7 +164,8 @@ def test_a_global_server_that_restarts_behind_a_proxy_is_caught_by_its_state():
         restart_mid_episode(server, lambda: server.games.__setitem__(0, Tally()))
 
 
-def test_a_global_server_with_no_state_is_caught_by_its_pulse_after_a_long_think():
+def test_a_global_server_with_no_state_is_caught_by_its_pulse_after_a_long_think(monkeypatch):
+    monkeypatch.setattr("envs.remote.dialects.http._PULSE_SECONDS", 0.5)
     with global_tally() as server:
 
         def restart():
@@ -171,7 +181,7 @@ def test_a_global_server_with_no_state_is_caught_by_its_pulse_after_a_long_think
 def test_a_step_count_that_goes_back_is_an_outage():
     counts = iter([1, 2, 1])
     with tally_by_id() as server:
-        env = attach(server.url, example_action=ONE)
+        env = attach_tally(server.url)
         server.routes["/step"] = lambda call: {"observation": {"step_count": next(counts)}, "reward": 1}
         with pytest.raises(Outage, match="another episode"):
             play(env, ONE, ONE, ONE)
@@ -179,7 +189,7 @@ def test_a_step_count_that_goes_back_is_an_outage():
 
 def test_a_500_is_the_actions_fault_only_once_it_repeats_while_good_actions_work():
     with tally_by_id() as server:
-        env, good = attach(server.url, example_action=ONE), server.routes["/step"]
+        env, good = attach_tally(server.url), server.routes["/step"]
         server.routes["/step"] = (500, b"Internal Server Error")
         for _ in range(3):
             with pytest.raises(Outage):
@@ -196,7 +206,7 @@ def test_a_500_is_the_actions_fault_only_once_it_repeats_while_good_actions_work
 )
 def test_a_refused_action_is_feedback(refusal):
     with tally_by_id() as server:
-        env, good = attach(server.url, example_action=ONE), server.routes["/step"]
+        env, good = attach_tally(server.url), server.routes["/step"]
         session = env.open(env.problem(0))
         server.routes["/step"] = refusal
         with pytest.raises(InvalidAction, match="too big"):
@@ -211,5 +221,5 @@ def test_detection_waits_out_a_rate_limit():
     with tally_by_id() as server:
         reset = server.routes["/reset"]
         server.routes["/reset"] = lambda call: reset(call) if len(server.calls) % 7 else (429, {}, {"Retry-After": 2})
-        assert attach(server.url, say=said.append, example_action=ONE).dialect == "http-sessions"
+        assert attach_tally(server.url, say=said.append).dialect == "http-sessions"
     assert any("Waiting 2 s" in line for line in said)

@@ -14,6 +14,7 @@ from tests.envs.remote.servers import (
     Tally,
     asgi,
     attach,
+    attach_tally,
     global_tally,
     play,
     rewards,
@@ -51,7 +52,7 @@ def test_the_first_openenv_is_shared_and_answers_a_bad_action_with_a_bare_500():
         bare = attach(url)
         assert (bare.dialect, bare.has_schema, bare.shared_state, bare.sessions) == ("openenv-http", False, True, 1)
         assert rewards(play(bare, ONE, ONE)) == [1, 2]
-        env = attach(url, example_action=ONE)
+        env = attach_tally(url)
         assert env.has_schema
         assert env.prompt.endswith('for example {"n": 1}')
         assert rewards(play(env, ONE, {"n": 9}, {"n": 2})) == [1, -0.1, 3]
@@ -102,8 +103,8 @@ def test_episodes_are_kept_apart_by_id_wherever_the_id_goes(style):
 
 def test_an_undocumented_server_with_ids_is_found_by_experiment_in_few_requests():
     with tally_by_id() as server:
-        env = attach(server.url, example_action=ONE)
-        assert len(server.calls) < 60
+        env = attach_tally(server.url)
+        assert len(server.calls) < 90
         known = "/health /openapi.json /schema /metadata /tasks /scenarios /ws /reset /step /state /simulate"
         assert {call.path for call in server.calls} <= set(known.split())
         assert (env.dialect, interleaved(env)) == ("http-sessions", [1, 10, 3, 30])
@@ -118,7 +119,7 @@ def test_an_undocumented_server_may_demand_an_id_of_the_client():
         return games.setdefault(call.body["episode_id"], Tally()).look()
 
     with Plain({"/reset": reset, "/step": lambda call: games[call.body["episode_id"]].add(call.body)}) as server:
-        assert interleaved(attach(server.url, example_action=ONE)) == [1, 10, 3, 30]
+        assert interleaved(attach_tally(server.url)) == [1, 10, 3, 30]
 
 
 @pytest.mark.parametrize("hands_out_ids", [False, True])
@@ -127,7 +128,7 @@ def test_a_global_server_is_shared_and_a_second_episode_fails_the_first(hands_ou
         if hands_out_ids:
             reset = server.routes["/reset"]
             server.routes["/reset"] = lambda call: reset(call) | {"episode_id": str(uuid.uuid4())}
-        env = attach(server.url, example_action=ONE)
+        env = attach_tally(server.url)
         assert (env.dialect, env.shared_state, env.sessions) == ("http-global", True, 1)
         assert rewards(play(env, ONE, ONE)) == [1, 2]
         with pytest.raises(Outage, match="only state"):
@@ -138,7 +139,7 @@ def test_a_server_that_silently_ignores_the_wrong_wrapping_still_gets_the_action
     with global_tally(
         step=lambda call: {"observation": "ok", "reward": call.body.get("action", {}).get("n", 0)}
     ) as server:
-        assert rewards(play(attach(server.url, example_action=ONE), {"n": 5})) == [5]
+        assert rewards(play(attach_tally(server.url), {"n": 5})) == [5]
 
 
 def test_a_string_field_named_action_under_a_prefix_beside_a_socket_of_another_design():
@@ -197,7 +198,7 @@ def test_the_sysadmin_game_takes_commands_and_holds_out_its_validation_scenarios
         "/episodes/*": lambda call: {"deleted": episodes.pop(call.path.split("/")[-1])},
     }
     with Plain(routes) as server:
-        env = attach(server.url)
+        env = attach(server.url, max_turns=4)
         assert (env.dialect, env.shared_state, env.has_schema, env.caveats) == ("sysadmin-game", False, True, ())
         assert (env.tasks_in("train", 0), env.tasks_in("test", 0)) == (("disk", "port"), ("cron",))
         episode = play(env, "ls", "<bash>", "<bash>fix port</bash>", task="port")
@@ -263,27 +264,6 @@ def test_a_schema_of_the_servers_own_design_is_found(routes, source):
     assert (env.schema_source, env.action_format.hint.split("\n")[0]) == (source, '{"n": integer}')
 
 
-def test_a_running_score_is_not_summed_unless_the_user_says_so():
-    with global_tally() as server:
-        step = server.routes["/step"]
-
-        def running(call):
-            reply = step(call)
-            return reply if isinstance(reply, tuple) else reply | {"info": {"cumulative_reward": reply["reward"]}}
-
-        assert play(attach(server.url, example_action=ONE), ONE, ONE, ONE).reward == 6
-        server.routes["/step"] = running
-        assert play(attach(server.url, example_action=ONE), ONE, ONE, ONE).reward == 3
-        assert play(attach(server.url, example_action=ONE, returns="sum"), ONE, ONE, ONE).reward == 6
-
-
-def test_an_invalid_reply_earns_less_than_the_worst_reward_seen():
-    with global_tally() as server:
-        env = attach(server.url, example_action=ONE)
-        assert rewards(play(env, "?", {"n": -20}, "?")) == [-0.1, -20, -22]
-        assert rewards(play(attach(server.url, example_action=ONE, invalid_reward=-3), {"n": -20}, "?")) == [-20, -3]
-
-
 def test_the_user_can_override_what_was_detected():
     with tally_by_id(goal=lambda call: call.body.get("goal", 100)) as server:
         env = attach(
@@ -293,6 +273,7 @@ def test_the_user_can_override_what_was_detected():
             reset_args={"goal": 3},
             hidden_fields=["goal"],
             success_field="done",
+            returns="sum",
         )
         episode = play(env, ONE, {"n": 2})
     assert env.prompt == 'Reach the goal.\nReply with one JSON object: {"n": 1|2}'

@@ -84,7 +84,7 @@ def test_the_default_server_is_one_session_with_one_problem(single):
 
 def test_an_episode_keeps_its_state_and_the_reward_on_reset_does_not_count(single):
     episode = play(single, {"n": 2}, {"n": 3}, {"n": 45})
-    assert (rewards(episode), episode.reward, episode.end, episode.fixed) == ([2, 5, 50], 57, "done", None)
+    assert (rewards(episode), episode.reward, episode.end, episode.fixed) == ([2, 5, 50], 50, "done", None)
     assert episode.transcript.observations[:2] == ("goal: 50\ntotal: 0", "goal: 50\ntotal: 2")
 
 
@@ -95,7 +95,7 @@ def test_a_refusal_is_feedback_and_the_episode_goes_on(single):
 
 
 def test_the_details_of_a_validation_error_reach_the_agent(single):
-    loose = attach(single.url, example_action={"n": 1.5})
+    loose = attach(single.url, example_action={"n": 1.5}, max_turns=1)
     assert "n: Input should be a valid integer" in play(loose, {"n": 1.5}).turns[0].step.observation
 
 
@@ -120,7 +120,7 @@ def test_a_full_server_is_an_outage_and_closing_frees_it_at_once(single):
 
 def test_seeds_repeat_and_splits_never_share_one():
     with stock(Seeded, sessions=3) as url:
-        env = attach(url)
+        env = attach(url, max_turns=2)
         assert (env.seeding, env.sessions, env.repeatable, env.caveats) == ("seeded", 3, True, ())
         assert start_of(env, 5) == start_of(env, 5) == "goal: 55\ntotal: 0"
         starts = [start_of(env, seed, split) for seed in (0, 1, 2**31) for split in ("train", "validation", "test")]
@@ -135,7 +135,7 @@ def test_seeds_repeat_and_splits_never_share_one():
 
 def test_a_sequence_is_reached_by_counting_resets_with_its_repeats_left_out():
     with stock(Advancing, sessions=2) as url:
-        env = attach(url)
+        env = attach(url, max_turns=2)
         assert (env.seeding, env.repeatable) == ("sequence", True)
         assert start_of(env, 2**31 - 1) == start_of(env, 2**31 - 1)
         train = {start_of(env, seed) for seed in range(20)}
@@ -146,7 +146,7 @@ def test_a_sequence_is_reached_by_counting_resets_with_its_repeats_left_out():
 def test_sockets_that_share_one_environment_are_played_one_at_a_time():
     only = Fixed()
     with stock(lambda: only, sessions=4) as url:
-        env = attach(url)
+        env = attach(url, max_turns=2)
         assert (env.shared_state, env.sessions) == (True, 1)
 
 
@@ -202,7 +202,7 @@ class Tools(MCPEnvironment):
 
 def test_tools_become_the_schema_and_listing_them_costs_no_step():
     with stock(Tools, action=CallToolAction, observation=CallToolObservation) as url:
-        env = attach(url)
+        env = attach(url, max_turns=3, returns="sum")
         assert (env.dialect, env.schema_source) == ("openenv-mcp", "tools")
         assert '{"tool_name": "halve", "arguments": {"n": integer}} (Halves a number.)' in env.prompt
         calls = [("halve", {"n": 8}), ("halve", {"n": 3}), ("rest", {})]

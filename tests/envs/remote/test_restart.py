@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.envs.remote.servers import ONE, attach
+from tests.envs.remote.servers import attach_tally
 from training.rollout import Patience, ScriptedAgent, play
 
 SERVER = """
@@ -67,7 +67,7 @@ def test_no_wrong_reward_is_recorded_from_a_server_that_silently_starts_afresh(k
 
         restart()
         try:
-            env = attach(f"127.0.0.1:{sock.getsockname()[1]}", example_action=ONE)
+            env = attach_tally(f"127.0.0.1:{sock.getsockname()[1]}")
             agent, entries = ScriptedAgent(lambda seen, rng: '{"n": 1}'), [(env.problem(0), key) for key in range(3)]
             episodes = play(env, agent, entries, max_turns=3, on_turn=on_turn, patience=Patience(first_wait=0.01))
         finally:

@@ -36,7 +36,7 @@ def test_a_pydantic_schema_becomes_a_short_hint_and_a_closed_schema():
     assert format.describe() == (
         'Reply with one JSON object: {"column": integer 0 to 6, "to": {"x": integer 0 to 9}, '
         '"mode": "fast"|"slow"|"idle", "note"?: string}\n'
-        "Fields marked ? are optional.\ncolumn: The column (0 to 6) to use.\nnote: Why you moved."
+        "Fields marked ? are optional.\ncolumn: The column (0 to 6) to use.\nnote: Why you moved. Nobody reads it."
     )
     assert format.schema["properties"]["note"] == {"type": "string"}
     assert format.schema["additionalProperties"] is False

@@ -17,7 +17,7 @@ from fastapi import FastAPI, Response, WebSocket
 
 from envs.errors import BadInput, ServerError
 from envs.remote.net.tls import socket_context
-from tests.envs.remote.servers import ONE, Tally, attach, loopback_only, offline, play, rewards, running
+from tests.envs.remote.servers import ONE, Tally, attach_tally, loopback_only, offline, play, rewards, running
 
 HOST = "ada-env.hf.space"
 
@@ -70,7 +70,7 @@ def reach_space(private_space, monkeypatch):
 
     def reach(host=HOST, credential=None, saved=None):
         network = offline(resolve=lambda *_: ["127.0.0.1"], dial=dial, saved_token=lambda: saved)
-        return attach(host, credential, network=network, example_action=ONE)
+        return attach_tally(host, credential, network=network)
 
     return reach
 

@@ -1,0 +1,287 @@
+"""What an action looks like, and which values the server allows for its fields."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from typing import Any
+
+from envs.errors import BadInput, unknown
+from envs.remote.detect import http_dialect
+from envs.remote.detect.probe import JUNK, Move, Outcome, Prober
+from envs.remote.dialects import prose
+from envs.remote.dialects.http import HttpDialect
+from envs.remote.dialects.link import Explained, Start
+from envs.remote.dialects.pages import Pages
+from envs.remote.dialects.paths import leaves
+from envs.remote.dialects.replies import ID_KEYS, Reading
+from envs.remote.dialects.schema import (
+    Schema,
+    as_dict,
+    branches,
+    field_names,
+    from_description,
+    from_examples,
+    has_fields,
+    limit_field,
+    require_choice,
+    sample,
+    top_fields,
+    without,
+)
+from envs.remote.dialects.websocket import WebSocketDialect
+from envs.remote.legal import LegalSource, legal_moves, possible_sources
+from envs.remote.net.transport import decode
+from envs.remote.options import RemoteOptions
+from envs.remote.starts import Starts
+
+_MOST_FIELDS = 4
+_COMPLAINT = re.compile(
+    r"(?i)\b(invalid|unknown|unrecogni[sz]ed|unsupported|illegal|not (a )?(valid|allowed)|must be)\b"
+)
+_FREE_TEXT = re.compile(r"(?i)command|cmd|query|sql|code|text|message|input|content|response|reason|thought")
+
+
+@dataclass
+class Actions:
+    schema: Schema | None
+    source: str | None
+    """Where the schema was found."""
+    examples: list[Move]
+    legal: list[LegalSource]
+    learned: dict[str, str]
+    """By field, where probing found its allowed values."""
+
+    def plain(self, reading: Reading, variant: int = 0, **values: Any) -> Move:
+        """An ordinary action for the state in `reading`, with some fields set."""
+        legal = {name: moves[variant % len(moves)] for name, moves in legal_moves(self.legal, reading).items()}
+        examples = [example for example in self.examples if values.keys() <= example.keys()]
+        if examples:
+            example = examples[variant % len(examples)]
+            allowed = legal_moves(self.legal, reading)
+            illegal = [name for name in allowed if name in example and example[name] not in allowed[name]]
+            return example | {name: legal[name] for name in illegal} | values
+        wanted = legal | values
+        options = [one for one in branches(self.schema or {"type": "object"}) if _admits(one, wanted, values.keys())]
+        branch = options[variant % len(options)] if options else branches(self.schema or {"type": "object"})[0]
+        known = branch.get("properties", {})
+        return sample(branch, variant) | {name: value for name, value in legal.items() if name in known} | values
+
+
+def _admits(branch: Schema, values: dict[str, Any], needed: Set[str]) -> bool:
+    fields = branch.get("properties", {})
+    fits = all(value in fields[name].get("enum", [value]) for name, value in values.items() if name in fields)
+    return fits and needed <= fields.keys()
+
+
+def find_schema(prober: Prober, pages: Pages, starts: Starts, first: Reading, options: RemoteOptions) -> Actions:
+    examples = [options.example_action] if isinstance(options.example_action, dict) else options.example_action or []
+    schema, source = _published_schema(prober, pages, starts, first)
+    if options.action_schema:
+        schema, source = from_description(options.action_schema), "option"
+        if schema is None:
+            raise BadInput(
+                '`action_schema` has no fields, or too many. Try {"properties": {"move": {"type": "string"}}}.'
+            )
+    elif examples:
+        schema, source = _completed(from_examples(examples), schema, examples), "option"
+    schema = copy.deepcopy(schema)  # Probing adds to it.
+    if schema and not options.action_schema:
+        require_choice(schema)
+    return Actions(schema, source, examples, [], {})
+
+
+def _completed(inferred: Schema, published: Schema | None, examples: list[Move]) -> Schema:
+    """An example shows one value of each field. What the server says of that field still holds, if the value fits."""
+    for name, fields in top_fields(published or {}).items() if "properties" in inferred else ():
+        own = inferred["properties"].get(name)
+        if own is not None and len(fields) == 1:
+            listed = all(example[name] in fields[0].get("enum", ()) for example in examples)
+            if listed or (fields[0].get("type") == own.get("type") and "properties" not in own):
+                inferred["properties"][name] = fields[0]
+    return inferred
+
+
+def _published_schema(prober: Prober, pages: Pages, starts: Starts, first: Reading) -> tuple[Schema | None, str | None]:
+    dialect = prober.dialect
+    published = _published(pages.schema.get("action") or pages.schema.get("action_schema"))
+    tools = None
+    if isinstance(dialect, WebSocketDialect) and not pages.card:
+        fields = as_dict(as_dict(published).get("properties"))
+        if published is None or {"tool_name", "arguments"} <= fields.keys() or fields.keys() == {"type"}:
+            tools = prober.patiently(lambda: dialect.list_tools(starts.probing(0)))
+    documented = http_dialect.documented_action(dialect) if isinstance(dialect, HttpDialect) else None
+    by_task = [
+        schema for task in list(starts.catalogue.tasks.values())[:50] if (schema := _published(task.action_schema))
+    ]
+    candidates = {
+        "tools": tools,
+        "/schema": published,
+        "dialect": http_dialect.SHELL_ACTION if dialect.name == "sysadmin-game" else None,
+        "/openapi.json": documented,
+        "/tasks": _published(as_dict(pages.tasks).get("action_schema"))
+        or max(by_task, key=lambda schema: len(field_names(schema)), default=None),
+        "observation": _published(first.find(("action_schema",))[1]),
+    }
+    return next(((schema, source) for source, schema in candidates.items() if schema), (None, None))
+
+
+def _published(description: Any) -> Schema | None:
+    schema = from_description(decode(description) if isinstance(description, str) else description)
+    schema = schema and without(schema, {"metadata", *ID_KEYS[:2]})
+    return schema if schema and has_fields(schema) else None
+
+
+def bind_named_lists(actions: Actions, readings: list[Reading], judged: Reading | None = None) -> None:
+    """Binds the lists whose names say that they hold the legal moves. A free-text field needs probing as well.
+
+    Lists that are also in the reply `judged` have been probed already, and are left as they are.
+    """
+    settled = {source.path for source, _ in possible_sources(judged, actions.schema or {})} if judged else set()
+    for reading in readings:
+        for source, sure in possible_sources(reading, actions.schema or {}):
+            unused = all(
+                source.field != one.field and (source.path, source.key) != (one.path, one.key) for one in actions.legal
+            )
+            if sure and unused and source.path not in settled and not _is_free_text(actions, source.field):
+                actions.legal.append(source)
+
+
+def _is_free_text(actions: Actions, name: str) -> bool:
+    fields = top_fields(actions.schema or {})[name]
+    return bool(_FREE_TEXT.search(name)) and not prose.names_a_choice(name) and "enum" not in fields[0]
+
+
+def bind_given_list(actions: Actions, given: str, readings: list[Reading], final: bool) -> None:
+    """Binds the list that `legal_field` names. When `final`, raises BadInput if no reply has it."""
+    name, _, path = (part.strip() for part in given.rpartition("="))
+    fields = top_fields(actions.schema or {})
+    if name and name not in fields:
+        raise BadInput(f"`legal_field` matches nothing. {unknown('field of the action', name, fields)}")
+    found = (source for reading in readings for source, _ in possible_sources(reading, actions.schema or {}, path))
+    actions.legal = [source for source in found if source.field == (name or source.field)][:1]
+    if final and not actions.legal:
+        raise BadInput(f"`legal_field` matches nothing: no reply had a list of moves at {path!r}. Check its spelling.")
+
+
+class ValueFinder:
+    """Tries values of one field at a time on the first step of an episode, and reads what the server says."""
+
+    def __init__(self, prober: Prober, actions: Actions, start: Start) -> None:
+        self._prober, self._actions, self._start = prober, actions, start
+        self._first = prober.seen(start)
+
+    def _try(self, name: str, value: Any) -> Outcome:
+        return self._prober.play(self._start, [self._actions.plain(self._first, **{name: value})])[0]
+
+    def _said(self, seen: Outcome) -> str:
+        """The server's objection to an action. Empty if it made none."""
+        if not isinstance(seen, Reading):
+            return (seen.said if isinstance(seen, Explained) else "") or str(seen)
+        known = {value for _, value in leaves(self._first.raw) if isinstance(value, str)}
+        news = [value for _, value in leaves(seen.raw) if isinstance(value, str) and value not in known]
+        objections = [text for text in news if _COMPLAINT.search(text)]
+        return ". ".join(objections or (news or ["error"]) * seen.error)
+
+    def confirm_lists(self) -> None:
+        """Unbinds a named list whose values are refused, and binds others that the server is seen to enforce."""
+        actions = self._actions
+        for source in list(actions.legal):
+            listed = source.read(self._first)[:3]
+            if listed and not any(isinstance(self._try(source.field, value), Reading) for value in listed):
+                actions.legal.remove(source)
+                if not isinstance(self._prober.play(self._start, [actions.plain(self._first)])[0], Reading):
+                    actions.legal.append(source)  # Something else is what it refuses.
+        for source, sure in list(possible_sources(self._first, actions.schema or {}))[: 2 * _MOST_FIELDS]:
+            unused = all(source.field != one.field and source.path != one.path for one in actions.legal)
+            if unused and (not sure or _is_free_text(actions, source.field)) and self._enforced(source):
+                actions.legal.append(source)
+
+    def _enforced(self, source: LegalSource) -> bool:
+        listed, field = source.read(self._first), top_fields(self._actions.schema or {})[source.field][0]
+        bounded = range(int(field.get("minimum", 0)), int(field.get("maximum", -1)) + 1)[:64]
+        others = [value for value in field.get("enum") or bounded if value not in listed][:2]
+        if not others and "enum" not in field and not bounded:
+            # `cat` in a list of commands does not mean that `cat notes.txt` is refused.
+            others = [JUNK, f"{listed[0]} {JUNK}"] if source.kind is str else [max(listed) + 1]
+        if not others or not all(self._said(self._try(source.field, value)) for value in others):
+            return False
+        return not any(self._said(self._try(source.field, value)) for value in listed[:4])
+
+    def find_values(self, documents: list[str]) -> None:
+        """Makes an enum of each field whose values a refusal lists, or a document lists and the server keeps to."""
+        schema = self._actions.schema or {}
+        required = {name for branch in branches(schema) for name in branch.get("required", ())}
+        fields = {name: alike[0] for name, alike in top_fields(schema).items() if "enum" not in alike[0]}
+        names = [name for name in fields if name in required or prose.names_a_choice(name)]
+        names = [name for name in names if all(source.field != name for source in self._actions.legal)]
+        for name in sorted(names, key=lambda name: not prose.names_a_choice(name))[:_MOST_FIELDS]:
+            if fields[name].get("type") == "string":
+                self._find_words(name, [fields[name].get("description", ""), *documents])
+            elif fields[name].get("type") == "integer" and "maximum" not in fields[name]:
+                self._find_numbers(name)
+        require_choice(schema)
+
+    def _find_words(self, name: str, documents: list[str]) -> None:
+        if not (said := self._said(self._try(name, JUNK))):
+            return
+        for values, place in self._lists(name, said, documents):
+
+            def objects(value: str, values: list[str] = values, place: str = place) -> bool:
+                again = self._said(self._try(name, value))
+                # A listed value may be turned down for another reason, such as a missing argument.
+                return values in prose.possible_values(again) if place == "a refusal" else bool(again)
+
+            given = {example[name] for example in self._actions.examples if isinstance(example.get(name), str)}
+            if given <= set(values) and not any(map(objects, values[:3])) and objects(f"{values[0]} {JUNK}"):
+                limit_field(self._actions.schema or {}, name, values)
+                self._actions.learned[name] = place
+                return
+
+    def _lists(self, name: str, said: str, documents: list[str]) -> Iterator[tuple[list[str], str]]:
+        # Where several fields are faulted at once, each fault begins with its field's name.
+        own = re.search(rf"(?:^|[; .]){re.escape(name)}: ([^;]*)", said)
+        for values in prose.possible_values(own[1] if own else said)[:2]:
+            if JUNK not in values:
+                yield values, "a refusal"
+        for text in documents:
+            for values in prose.possible_values(text)[:2] if not prose.is_open_ended(text) else ():
+                yield values, "a description"
+
+    def _find_numbers(self, name: str) -> None:
+        said = self._said(self._try(name, 99_999)).replace("99999", "")
+        listed = next((values for values in map(prose.as_typed, prose.possible_values(said)) if len(values) > 2), [])
+        span = prose.stated_span(said)
+        values = listed if listed and isinstance(listed[0], int) else [span[0], span[-1]] if span else []
+        if not values or any(self._said(self._try(name, value)) for value in (values[0], values[-1])):
+            return
+        if values is listed:
+            limit_field(self._actions.schema or {}, name, values)
+        for field in top_fields(self._actions.schema or {})[name] if values is not listed else ():
+            field |= {"minimum": values[0], "maximum": values[-1]}
+        self._actions.learned[name] = "a refusal"
+
+    def widen(self) -> None:
+        """A refusal may list only what is allowed at that moment. Later refusals then name the other values."""
+        for name in [name for name, place in self._actions.learned.items() if place == "a refusal"]:
+            for field in top_fields(self._actions.schema or {})[name]:
+                for move, seen in (one for trace in self._prober.traces for one in trace.moves):
+                    said = self._said(seen) if move.get(name) in field.get("enum", ()) else ""
+                    values = prose.possible_values(said)[:1] if name in said or str(move.get(name)) in said else []
+                    for value in prose.as_typed(values[0]) if values and prose.announces_values(said) else ():
+                        if value not in field["enum"] and type(value) is type(field["enum"][0]):
+                            field["enum"].append(value)
+
+
+def list_steady_values(actions: Actions, readings: list[Reading]) -> None:
+    """Where the legal moves were the same in every reply, they are the field's enum, which the prompt can show."""
+    for source in actions.legal:
+        lists = [values for reading in readings if not reading.done and (values := source.read(reading))]
+        if lists and all(set(values) == set(lists[0]) for values in lists) and actions.schema:
+            if any("enum" not in field for field in top_fields(actions.schema)[source.field]):
+                actions.learned[source.field] = f"`{source.name}`"
+            limit_field(actions.schema, source.field, lists[0])
+    if actions.schema and actions.learned:
+        require_choice(actions.schema)

@@ -1,0 +1,259 @@
+"""Which fields the agent should see: not the answer and not bookkeeping, but whatever the server says back to it."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import defaultdict
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+from envs.errors import BadInput, unknown
+from envs.remote.detect.actions import Actions
+from envs.remote.detect.probe import JUNK, Prober, Trace
+from envs.remote.dialects.link import Start
+from envs.remote.dialects.paths import Path, dotted, fields_of, is_empty, leaves, snake, value_at
+from envs.remote.dialects.replies import Reading
+from envs.remote.dialects.schema import Schema, field_names, is_number, top_fields
+from envs.remote.options import RemoteOptions
+from envs.remote.view import View, may_name_an_answer, names_feedback, spellings
+
+_MOST_CANDIDATES = 6
+_GOAL = re.compile(r"goal|target|request|order|want|desired|instruction|command|key|best")
+_ADDRESSED = re.compile(r"error|message|msg|feedback|warning|instruction|description")
+_EARNINGS = re.compile(r"(^|_)(reward|return|score)s?(_|$)")
+_STEP_COUNT = re.compile(r"step|step_(count|number|num|index|idx)|steps_taken|current_step")
+_COUNTER = re.compile(r"step|turn|tick|round|move|day|attempt|remaining|left|history")
+
+
+def find_answers(prober: Prober, actions: Actions, starts: list[Start], notes: list[str]) -> None:
+    """Hides a field if copying its value into the action beats another value on every problem tried."""
+    firsts = list({prober.look(first): (start, first) for start in starts if (first := prober.seen(start))}.values())
+    shown = [dict(fields_of(prober.view.fields(first))) for _, first in firsts]
+    fields = {name: alike[0] for name, alike in top_fields(actions.schema or {}).items()}
+    candidates = [
+        (path, name)
+        for path in sorted(shown[0], key=lambda path: not may_name_an_answer(path[-1]))
+        for name, field in fields.items()
+        if all(_fits(one.get(path), field) for one in shown)
+        if may_name_an_answer(path[-1]) or len({str(one[path]) for one in shown}) > 1
+        if "enum" in field or may_name_an_answer(path[-1]) or snake(path[-1]).endswith(snake(name))
+    ]
+    for path, name in candidates[:_MOST_CANDIDATES]:
+        if not all(_copying_wins(prober, actions, start, path, name, fields[name]) for start, _ in firsts[:4]):
+            continue
+        without = replace(prober.view, answers=prober.view.answers | {path})
+        texts = {without.text(first) for _, first in firsts}
+        # If the rest does not tell the problems apart, the field is the question and not its answer.
+        question_remains = len(texts) == len(firsts) and all(len(text.split()) > 3 for text in texts)
+        named = may_name_an_answer(path[-1]) or (len(path) > 1 and len(firsts) > 2)
+        if named and question_remains and not _GOAL.search(snake(path[-1]).replace("answer_key", "")):
+            prober.view = without
+        elif len(firsts) > 2:
+            notes.append(
+                f"Copying `{dotted(path)}` into the action won on every problem tried. Is it the answer? "
+                "If so, name it in `hidden_fields`."
+            )
+
+
+def _fits(value: Any, field: Schema) -> bool:
+    if "enum" in field:
+        return not isinstance(value, dict | list) and any(
+            value == one and type(value) is type(one) for one in field["enum"]
+        )
+    kinds = {"string": (str, int, float), "integer": (int,), "number": (int, float), "boolean": (bool,)}
+    return type(value) in kinds.get(field.get("type", ""), ()) and not is_empty(value)
+
+
+def _copying_wins(prober: Prober, actions: Actions, start: Start, path: Path, name: str, field: Schema) -> bool:
+    def paid(copying: bool) -> float:
+        def move(trace: Trace) -> dict[str, Any]:
+            value = value_at(prober.view.fields(trace.first), path)
+            value = str(value) if field.get("type") == "string" else value
+            unlike = not value if isinstance(value, bool) else value + 1 if is_number(value) else JUNK
+            other = next((one for one in field.get("enum", [unlike]) if one != value), unlike)
+            return actions.plain(trace.first, **{name: value if copying else other})
+
+        steps = prober.run(start, move, 1).steps
+        return steps[0][1].reward if steps else -math.inf
+
+    return (copied := paid(True)) > 0 and copied > paid(False)
+
+
+def find_feedback(prober: Prober) -> None:
+    """Judges the fields beside the observation. One that follows the action is feedback; one that ignores it is not."""
+    by_state: dict[tuple[str, Path], dict[str, str]] = defaultdict(dict)
+    at_start: set[Path] = set()
+    echoes: set[Path] = set()
+    paths = {
+        path
+        for trace in prober.traces
+        for seen in trace.readings
+        for path, value in seen.outside.items()
+        if isinstance(value, str | list | dict) and value
+    }
+    for trace in prober.traces:
+        at_start |= {path for path, value in trace.first.outside.items() if not is_empty(value)}
+        history = f"{trace.start} {prober.look(trace.first)}"
+        for move, seen in trace.steps[:4]:
+            for path in paths:
+                value = seen.outside.get(path)
+                by_state[history, path][json.dumps(move)] = json.dumps(value)
+                if value and (value == move or value in move.values()):
+                    echoes.add(path)
+            history += json.dumps(move)
+    feedback, answers = set(), set()
+    for path in paths:
+        outcomes = [set(seen.values()) for (_, own), seen in by_state.items() if own == path and len(seen) > 1]
+        follows = any(len(values) > 1 for values in outcomes)
+        by_problem = len(set().union(*outcomes) - {"null"}) > 1 or path in at_start
+        if names_feedback(path[-1]):
+            if outcomes and not follows and by_problem and not _ADDRESSED.search(snake(path[-1])):
+                answers.add(path)
+        elif follows and path not in at_start | echoes and path[0] != "reward" and _is_content(prober, path):
+            feedback.add(path)
+    prober.view = replace(prober.view, feedback=frozenset(feedback), answers=prober.view.answers | answers)
+
+
+def _is_content(prober: Prober, path: Path) -> bool:
+    """Whether a field holds text or rows for the agent, and not the grader's figures or its answer."""
+    if may_name_an_answer(path[-1]) or _EARNINGS.search(snake(path[-1])) or re.search("grad|reason|status", path[-1]):
+        return False
+    values = [seen.outside.get(path) for trace in prober.traces for _, seen in trace.steps if not seen.done]
+    inner = [leaf for value in values for leaf in leaves(value)]
+    wordy = any(isinstance(leaf, str) for _, leaf in inner) or any(
+        isinstance(value, list) and value for value in values
+    )
+    return wordy and not any(may_name_an_answer(name) for names, _ in inner for name in names)
+
+
+def find_step_noise(prober: Prober, actions: Actions) -> bool | None:
+    """Plays the best episode again, to learn the random ids and times in steps. Says whether the rest repeated."""
+    best = best_trace(prober)
+    if best is None:
+        return None
+    again = prober.replay(best.start, [move for move, _ in best.moves[:8]])
+    pairs = list(zip(best.readings, again.readings, strict=False))
+    if prober.look(best.first) != prober.look(again.first):
+        return None
+    for one, other in pairs[1:]:
+        prober.view = prober.view.ignoring_noise(one, other, field_names(actions.schema or {}))
+    return all(prober.look(one) == prober.look(other) for one, other in pairs)
+
+
+def best_trace(prober: Prober) -> Trace | None:
+    """The episode whose first steps paid most, and the longest of those."""
+    played = [trace for trace in prober.traces if trace.steps]
+    return max(
+        played, key=lambda one: (max(seen.reward for _, seen in one.steps[:8]), min(len(one.steps), 8)), default=None
+    )
+
+
+def drop_bookkeeping(prober: Prober) -> None:
+    """Drops what only counts steps or repeats the rewards, so that equal states look equal."""
+    view = prober.view
+    traces = [trace for trace in prober.traces if len(trace.steps) > 1 and len(trace.steps) == len(trace.moves)]
+    shown = [[view.fields(seen) for seen in trace.readings[:12]] for trace in traces]
+    earnings, counts = set(), set()
+    for path, value in fields_of(shown[0][-1]) if shown else ():
+        series = [[value_at(fields, path) for fields in one[1:]] for one in shown]
+        if not is_number(value) or not all(is_number(figure) for one in series for figure in one):
+            continue
+        rewards = [[seen.reward for _, seen in trace.steps[:11]] for trace in traces]
+        if _STEP_COUNT.fullmatch(snake(path[-1])) and all(
+            new - old == 1 for one in series for old, new in pairwise(one)
+        ):
+            counts.add(path)
+        elif _EARNINGS.search(snake(path[-1])) and any(map(any, rewards)):
+            # A score that is also each step's reward tells the agent how it is doing, so only sums go.
+            totals = [list(accumulate(one)) for one in rewards]
+            if totals != rewards and all(
+                math.isclose(*both, abs_tol=2e-3)
+                for one, two in zip(series, totals, strict=True)
+                for both in zip(one, two, strict=True)
+            ):
+                earnings.add(path)
+    bare = replace(view, dropped=view.dropped | earnings | counts)
+    # Where nothing else moves, the count is all that tells the agent where it is.
+    moves = any(len({bare.text(seen) for seen in trace.readings[:12]}) > 2 for trace in traces)
+    prober.view = bare if moves else replace(view, dropped=view.dropped | earnings)
+
+
+def find_counter(traces: list[Trace]) -> tuple[Path, int] | None:
+    """A field of the replies that moved by one at every step, and in which direction."""
+    pairs = [
+        (old, new)
+        for trace in traces
+        for old, new in pairwise([trace.first, *(seen for _, seen in trace.moves)])
+        if isinstance(old, Reading) and isinstance(new, Reading) and not new.done
+    ]
+    for path, _ in fields_of(pairs[-1][1].raw) if pairs else ():
+        values = [(value_at(old.raw, path), value_at(new.raw, path)) for old, new in pairs] * bool(
+            _COUNTER.search(snake(path[-1]))
+        )
+        moved = [new - old for old, new in values if is_number(old) and is_number(new)]
+        if len(moved) >= 3 and set(moved) in ({1}, {-1}):
+            return path, int(moved[0])
+    return None
+
+
+def answer_paths(view: View, readings: list[Reading]) -> list[str]:
+    """The fields of these observations that hold an answer, whether or not they are hidden."""
+    found = [
+        path[: depth + 1]
+        for reading in readings
+        for path, value in leaves(reading.observation if not view.verbatim else {})
+        if not is_empty(value) and path[0] != "info"
+        for depth in [next((depth for depth in range(len(path)) if view.is_answer(path[: depth + 1])), -1)]
+        if depth >= 0
+    ]
+    return list(dict.fromkeys(map(dotted, found)))
+
+
+def visibility(view: View, readings: list[Reading]) -> tuple[list[str], list[str]]:
+    """What these replies had that the agent is not shown, and what it is shown from beside the observation."""
+    if view.verbatim:
+        return [], []
+    answers = answer_paths(view, readings)
+    hidden = [f"`{path}` (an answer)" for path in answers if not view.shown & spellings(tuple(path.split(".")))]
+    hidden += [f"`{name}`" for name in sorted(view.hidden - set(answers))]
+    beside = {
+        path: view.shows_outside(path, value)
+        for seen in readings
+        for path, value in seen.outside.items()
+        if not is_empty(value)
+    }
+    hidden += [f"`{dotted(path)}`" for path, shown in beside.items() if not shown and path[0] != "reward"]
+    hidden += [f"`{dotted(path)}` (bookkeeping)" for path in sorted(view.dropped) if path not in beside]
+    return list(dict.fromkeys(hidden)), [f"`{dotted(path)}`" for path, shown in beside.items() if shown]
+
+
+def check_field_options(options: RemoteOptions, readings: list[Reading], documented: set[str]) -> None:
+    """Raises BadInput for an option that names a field which no reply had, unless the name ends in `?`."""
+    paths = {path for reading in readings for whole in (reading.raw, reading.observation) for path in _paths(whole)}
+    known = documented | {name for path in paths for name in spellings(path)}
+    success = (
+        (options.success_field or "none").partition("=")[0].strip()
+        if not (options.success_field or "").endswith("?")
+        else "none"
+    )
+    named = {"hidden_fields": options.hidden_fields, "shown_fields": options.shown_fields}
+    for option, names in (named | {"success_field": () if success.lower() == "none" else (success,)}).items():
+        for name in names:
+            found = name in known or name.endswith("?")
+            if option == "success_field":
+                found = name in documented or any(reading.has(name) for reading in readings)
+            if not found:
+                choices = sorted({dotted(path) for reading in readings for path in _paths(reading.raw)})
+                raise BadInput(
+                    f"`{option}` matches nothing in the {len(readings)} replies that were probed. "
+                    f"{unknown('field', name, choices)} If the field appears only rarely, end its name with `?`."
+                )
+
+
+def _paths(value: Any) -> set[Path]:
+    return {path for path, _ in fields_of(value)} | {
+        path[:end] for path, _ in leaves(value) for end in range(1, len(path) + 1)
+    }

@@ -1,0 +1,78 @@
+"""Plays random episodes, which the other parts of detection then read."""
+
+from __future__ import annotations
+
+import random
+
+from envs.actions import ActionFormat
+from envs.core import Transcript, key_of
+from envs.errors import InvalidAction
+from envs.random_actions import random_script
+from envs.remote.detect.actions import Actions
+from envs.remote.detect.catalogue import spread
+from envs.remote.detect.choosers import FIRST_SEED
+from envs.remote.detect.probe import Move, Policy, Prober, Trace
+from envs.remote.dialects.replies import Reading
+from envs.remote.legal import legal_moves
+from envs.remote.starts import Starts
+
+LONGEST_EPISODE = 260
+"""The most turns that are played to see how an episode ends."""
+_SHORT_EPISODE = 8
+_EPISODES = 6
+_MORE_EPISODES = 18
+"""Played in all while every step has paid the same."""
+_PROBLEMS = 3
+_HOPELESS = 6
+
+
+class Survey:
+    def __init__(self, prober: Prober, starts: Starts, actions: Actions, format: ActionFormat, told: str) -> None:
+        self._prober, self._starts, self._actions, self._format = prober, starts, actions, format
+        examples = [one if format.schema is not None else one.get(format.field, "") for one in actions.examples]
+        self._script = random_script(format, told, examples)
+        self._rng = random.Random(key_of("survey"))
+
+    def move(self, trace: Trace) -> Move:
+        """A random action, and a legal one where the replies say what is legal."""
+        latest = trace.readings[-1]
+        texts = self._prober.view.text(trace.first), self._prober.view.text(latest)
+        seen = Transcript(texts, ("",), legal_moves(self._actions.legal, latest))
+        try:
+            action = self._format.parse(self._script(seen, self._rng))
+        except InvalidAction:
+            return self._actions.plain(latest, len(trace.moves))
+        return action if isinstance(action, dict) else {self._format.field: action}
+
+    def after(self, moves: list[Move]) -> Policy:
+        """Plays `moves`, and then at random."""
+        return lambda trace: moves[len(trace.moves)] if len(trace.moves) < len(moves) else self.move(trace)
+
+    def play(self, limit: int | None, given: bool, steps: int) -> None:
+        """A few episodes on a few problems, in at most about `steps` steps. `limit` is the turns that are expected."""
+        prober, kinds = self._prober, self._starts.kinds()
+        chosen = [kinds[0], *spread(kinds[:0:-1], _PROBLEMS - 1)]
+        problems = [self._starts.probing(FIRST_SEED + index, chosen[index % len(chosen)]) for index in range(_PROBLEMS)]
+        # Two turns past a stated limit show whether it is the true one.
+        longest = min(limit + 2 * (not given), LONGEST_EPISODE) if limit else LONGEST_EPISODE
+        played: list[Trace] = []
+        for index in range(_MORE_EPISODES):
+            rewards = {seen.reward for trace in played for _, seen in trace.steps}
+            used = sum(len(trace.moves) for trace in played)
+            if index >= _EPISODES and (len(rewards) != 1 or used >= steps / 2):
+                return
+            # One whole episode shows the end where it is stated. An unstated end has to be seen twice.
+            ended = [trace for trace in played if trace.done]
+            whole = not played or (len(ended) == len(played) and (not limit or len(ended[0].moves) <= 24))
+            turns = min(longest, max(steps - used, _SHORT_EPISODE) if whole else _SHORT_EPISODE)
+            played.append(prober.run(problems[index // 2 % _PROBLEMS], self._persistent, turns))
+            if index and not any(trace.steps for trace in played):
+                return
+
+    def _persistent(self, trace: Trace) -> Move | None:
+        """Random play. After a run of refusals it tries plain actions, and after another it gives the episode up."""
+        recent = [isinstance(seen, Reading) for _, seen in reversed(trace.moves[-2 * _HOPELESS :])]
+        refused = recent.index(True) if True in recent else len(recent)
+        if refused == 2 * _HOPELESS:
+            return None
+        return self._actions.plain(trace.readings[-1], refused) if refused >= _HOPELESS else self.move(trace)

@@ -1,0 +1,99 @@
+"""Notices a restart of an HTTP server that would carry on from a fresh state without an error.
+
+Most signs cost nothing: a kept-alive connection that breaks, and a step count or id in the replies, which the session
+reads. Two cost a request: comparing `/state` with the episode so far, and asking `/health` during a long pause. Those
+draw on one allowance, which each step adds to, so that watching stays a small share of the traffic.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from envs.remote.dialects.pages import Route
+from envs.remote.dialects.paths import Path, value_at
+from envs.remote.dialects.schema import is_number
+
+STEPS_A_CHECK = 7
+_MOST_SAVED = 2.0
+_MOST_BORROWED = 2.0
+"""A check that something prompts may run ahead of the allowance. Routine checks then wait until it is paid back."""
+_SHORTEST_RESTART_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class StateCheck:
+    """How one reading of `/state` shows whether the server is still in our episode."""
+
+    route: Route
+    counter: tuple[Path, float] | None
+    """Where the state counts steps, and its value after a reset."""
+    mirrors: Mapping[Path, Path]
+    """Fields of the state that repeat a field of the latest reply."""
+
+    def agrees(self, state: Any, reply: Any, accepted: int, sent: int) -> bool:
+        if self.counter:
+            count = count_at(state, self.counter[0])
+            # A server may or may not count the steps that it refused.
+            if count is None or not accepted <= count - self.counter[1] <= sent:
+                return False
+        if sent > accepted:
+            return True  # A refusal may have changed the state, and brought no reply to compare it with.
+        pairs = ((value_at(state, here), value_at(reply, there)) for here, there in self.mirrors.items())
+        return all(shown is None or held == shown for held, shown in pairs)
+
+
+def count_at(value: Any, path: Path) -> float | None:
+    found = value_at(value, path)
+    return len(found) if isinstance(found, list) else found if is_number(found) else None
+
+
+@dataclass
+class Watch:
+    """Shared by all of a server's episodes."""
+
+    state: StateCheck | None = None
+    after_the_end: bool = False
+    """Whether the state still describes an episode once it is done. Some servers start the next one at once."""
+    _allowance: float = 1.0
+    _usual_pause: float = 0.0
+    _suspects: set[int] = field(default_factory=set)
+    _cleared: set[int] = field(default_factory=set)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def stepped(self, pause: float) -> bool:
+        """Records a step, and says whether the pause before it was unusually long, as it is across a restart."""
+        with self._lock:
+            self._allowance = min(self._allowance + 1 / STEPS_A_CHECK, _MOST_SAVED)
+            unusual = pause > max(_SHORTEST_RESTART_SECONDS, 3 * self._usual_pause)
+            self._usual_pause += (pause - self._usual_pause) / 4
+            return unusual
+
+    def spend(self, prompted: bool) -> bool:
+        """Takes one request from the allowance, if it can be had."""
+        with self._lock:
+            affordable = self._allowance - 1 >= (-_MOST_BORROWED if prompted else 0)
+            self._allowance -= affordable
+            return affordable
+
+    @property
+    def saved_up(self) -> bool:
+        return self._allowance >= _MOST_SAVED
+
+    def suspects(self, history: int) -> bool:
+        return history in self._suspects
+
+    def alarm(self, history: int) -> bool:
+        """Whether to believe a sign. One that comes again after the same moves is the game's doing, not a restart."""
+        with self._lock:
+            if history in self._suspects:
+                self._suspects.remove(history)
+                self._cleared.add(history)
+            elif history not in self._cleared:
+                self._suspects.add(history)
+            return history not in self._cleared
+
+    def all_clear(self, history: int) -> None:
+        self._suspects.discard(history)
