@@ -147,7 +147,9 @@ class Builder:
 
     def _as_nginx(self, app: App) -> WebApp:
         """Takes the plain nginx out of the machine, so that this one starts after the app that it depends on."""
-        return WebApp(**vars(app) | vars(self.machine.units.pop("nginx")) | {"user": app.user, "style": app.style})
+        fields = vars(app) | vars(self.machine.units.pop("nginx"))
+        fields.update(user=app.user, style=app.style)
+        return WebApp(**fields)
 
     def _install(self, app: App, shared_key: bool, megabytes: int) -> None:
         machine, user = self.machine, app.user

@@ -115,8 +115,12 @@ def _patterns() -> Mapping[str, _Patterns]:
         "keep": (*wordings.KEEP, *complaints.asides("keep")),
         "hunch": (*wordings.HUNCHES, *complaints.asides("hunch")),
     }
-    tables = {"causes": wordings.CAUSES, "symptoms": wordings.SYMPTOMS, "errors": ERRORS, "asides": asides}
-    return {name: _compile(table) for name, table in tables.items()}  # type: ignore[arg-type]
+    return {
+        "causes": _compile(wordings.CAUSES),
+        "symptoms": _compile(wordings.SYMPTOMS),
+        "errors": _compile(ERRORS),
+        "asides": _compile(asides),
+    }
 
 
 def _longest_match(text: str, table: str) -> tuple[str, re.Match[str]] | None:

@@ -51,15 +51,15 @@ class DemoTab:
         self._sample = gr.Checkbox(label="Sample replies, so that they vary")
         self._picked = gr.Checkbox(label="picked", visible=False)
         self.remembered = [self._chosen, self._picked, self._sample]
-        with gr.Tabs():
-            with gr.Tab("Prompt", render_children=True):
+        with gr.Tabs(elem_id="demo-views") as self.views:
+            with gr.Tab("Prompt", id="prompt", render_children=True):
                 self._prompt_view()
-            with gr.Tab("Watch", render_children=True):
+            with gr.Tab("Watch", id="watch", render_children=True):
                 with gr.Row(elem_classes="bottom"):
                     self._number = gr.Textbox(label="Test problem", placeholder="any, or 1, 2, 3", max_lines=1, scale=5)
                     self._watch = _button("Play it")
                 self._games = job_panel("games")
-            with gr.Tab("Play it yourself", render_children=True):
+            with gr.Tab("Play it yourself", id="play", render_children=True):
                 self._play_view()
 
     def _prompt_view(self) -> None:
@@ -179,7 +179,7 @@ class DemoTab:
         job.begin(f"Asking {subject.name}")
         for sides in self._contests.ask(subject, text, earlier, bool(event[self._sample])):
             shown = self._shown(event, subject, sides)
-            updates = {self._answers: render("demo", "conversation", earlier=earlier, text=text, **shown)}
+            updates: Updates = {self._answers: render("demo", "conversation", earlier=earlier, text=text, **shown)}
             # The conversation can go on as soon as the leading model has answered, while the base model still writes.
             if (leader := shown["sides"][0])["done"] and not answered:
                 exchanges = _EXCHANGES.dump_json([*earlier, (text, leader["text"])]).decode()

@@ -1,3 +1,0 @@
-from gymdeck.dashboard.tabs.setup.tab import SetupTab
-
-__all__ = ["SetupTab"]
