@@ -25,7 +25,8 @@ class Stream:
 
     def _run(self, work: Callable[[Stream], None]) -> None:
         try:
-            self._result.set_result(work(self))
+            work(self)
+            self._result.set_result(None)
         except BaseException as error:  # `frames` raises it again.
             self._result.set_exception(error)
 
