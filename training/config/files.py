@@ -76,7 +76,7 @@ class _Constructor(SafeConstructor):
             if node.value in _OLD_BOOLEANS:
                 return _OLD_BOOLEANS[node.value]
             # The library takes a lone underscore for a number, and fails on it.
-            if node.tag.endswith(":timestamp") or set(node.value.lstrip("+-.")) == {"_"}:
+            if str(node.tag).endswith(":timestamp") or set(node.value.lstrip("+-.")) == {"_"}:
                 return node.value
             if re.fullmatch(r"[-+]?\.[0-9]+[eE][0-9]+", node.value):  # A number, such as .5e3, that it takes for text.
                 return float(node.value)
@@ -97,7 +97,7 @@ class _Constructor(SafeConstructor):
 
 def _parse_json(text: str) -> Any:
     # json5 leaves an escaped emoji as two halves, which the round trip joins.
-    return json.loads(json.dumps(json5.loads(text, object_pairs_hook=without_repeats)))
+    return json.loads(json.dumps(json5.loads(text, object_pairs_hook=lambda pairs: without_repeats(list(pairs)))))
 
 
 def _parse_yaml(text: str) -> Any:

@@ -167,7 +167,7 @@ def load(
         tokenizer = tokenizer_for(name, folder)
         progress("Fetching and loading the weights")
         dtype = torch.float32 if full_finetune else _DTYPES[precision]
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
             dtype=dtype,
@@ -178,6 +178,7 @@ def load(
             output_loading_info=True,
             **({"quantization_config": _four_bit(precision)} if four_bit else {}),
         )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise BadInput(
                 f"{name} has no weights for {len(missing)} of its parameters, such as {missing[0]}, so they would be "

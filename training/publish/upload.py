@@ -20,8 +20,8 @@ def main(repo: str, private: bool, add: dict[str, str], delete: list[str]) -> No
     get_session().timeout = _SILENCE_SECONDS
     with hub_client.connect(f"push to {repo}") as api:
         api.create_repo(repo, private=private, exist_ok=True)
-        changes = [*(CommitOperationAdd(*file) for file in add.items()), *map(CommitOperationDelete, delete)]
-        api.create_commit(repo, changes, commit_message="Add a model trained with Gymdeck")
+        adds, deletes = [CommitOperationAdd(*file) for file in add.items()], map(CommitOperationDelete, delete)
+        api.create_commit(repo, [*adds, *deletes], commit_message="Add a model trained with Gymdeck")
 
 
 if __name__ == "__main__":
