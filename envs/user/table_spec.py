@@ -82,22 +82,22 @@ class TableOptions(Options):
     model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
     prompt: str | None = Field(
-        None, description="The prompt's column, several with commas, or a template such as 'Title: {title}'"
+        default=None, description="The prompt's column, several with commas, or a template such as 'Title: {title}'"
     )
-    answer: str | None = Field(None, description="The column with the right answer")
-    reward: Names = Field((), description="exact, contains, number or file.py:function; several with commas")
+    answer: str | None = Field(default=None, description="The column with the right answer")
+    reward: Names = Field(default=(), description="exact, contains, number or file.py:function; several with commas")
     reward_weights: Annotated[tuple[float, ...], BeforeValidator(_separated)] = Field(
-        (), description="One weight for each reward (default: 1 each)"
+        default=(), description="One weight for each reward (default: 1 each)"
     )
-    instructions: str | None = Field(None, description="The system prompt, in place of the table's own")
+    instructions: str | None = Field(default=None, description="The system prompt, in place of the table's own")
     classes: bool | None = Field(
-        None, description="Whether the agent picks from the distinct answers, or writes freely"
+        default=None, description="Whether the agent picks from the distinct answers, or writes freely"
     )
-    split: str | None = Field(None, description="The column that says train, validation or test, or `none`")
-    subset: str | None = Field(None, description="The configuration of a dataset on the Hub")
-    encoding: str | None = Field(None, description="The file's encoding if it is not Unicode, such as cp1252")
-    max_prompt_chars: int = Field(4000, ge=1, description="Rows with a longer prompt are left out, and counted")
-    call_timeout: float = Field(CALL_TIMEOUT, gt=0, description="The seconds that a reward function may take")
+    split: str | None = Field(default=None, description="The column that says train, validation or test, or `none`")
+    subset: str | None = Field(default=None, description="The configuration of a dataset on the Hub")
+    encoding: str | None = Field(default=None, description="The file's encoding if it is not Unicode, such as cp1252")
+    max_prompt_chars: int = Field(default=4000, ge=1, description="Rows with a longer prompt are left out, and counted")
+    call_timeout: float = Field(default=CALL_TIMEOUT, gt=0, description="The seconds that a reward function may take")
 
     @field_validator("reward")
     @classmethod

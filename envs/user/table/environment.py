@@ -45,6 +45,7 @@ class TableEnvironment(Environment):
     options: TableOptions
     options_model = TableOptions
     max_turns = 1
+    _batches: bool
 
     def __init__(self, source: Source, options: TableOptions) -> None:
         super().__init__(options)
