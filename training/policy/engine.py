@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,6 +33,15 @@ _MOST_IMPORTANCE = 2.0
 _DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """All but cuDNN's, which recent cards prefer. It builds a graph for each shape, and prompts come in every length."""
+
+
+class Review(NamedTuple):
+    """What an update needs to know about a sampled episode."""
+
+    scores: Scores
+    """The model's own, so that ratios and the KL term compare like with like."""
+    importance: Tensor
+    """For each choice, a factor for its gradient: the model's probability over the sampler's, truncated."""
 
 
 class Engine:
@@ -106,19 +115,17 @@ class Engine:
     def score(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[Scores]:
         return self._within_memory(lambda: self.scorer.score(rows, self.budget, temperature))
 
-    def review(self, rows: Sequence[Tokens], temperature: float = 1.0) -> tuple[list[Scores], list[Tensor]]:
-        """For rows just sampled: the model's own scores, and for each choice a factor for its gradient.
-
-        These are the sampler's figures and 1, unless its copy of the adapter is rounded. Then the rows are scored
-        again, so that ratios and the KL term compare like with like, and the factor is a truncated importance weight.
-        """
+    def review(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[Review]:
+        """For rows just sampled. They are scored again only if the sampler's copy of the adapter is rounded."""
         sampled = [
             Scores(*torch.tensor([(choice.logprob, choice.entropy) for choice in row.choices]).view(-1, 2).unbind(1))
             for row in rows
         ]
         exact = sampled if self.samples_exactly else self.score(rows, temperature)
-        ratios = [(model.logprobs - copy.logprobs).exp() for model, copy in zip(exact, sampled, strict=True)]
-        return exact, [ratio.clamp(max=_MOST_IMPORTANCE) for ratio in ratios]
+        return [
+            Review(model, (model.logprobs - copy.logprobs).exp().clamp(max=_MOST_IMPORTANCE))
+            for model, copy in zip(exact, sampled, strict=True)
+        ]
 
     def top_states(self, rows: Sequence[Tokens]) -> tuple[Tensor, Tensor] | None:
         """The residual stream entering the last layer's MLP, and the input of that MLP's `down_proj`.
