@@ -53,7 +53,7 @@ def describe(env: RemoteEnvironment, found: Findings, pages: Pages, told: str, f
         one.path[-1] for one in actions.legal if one.field not in actions.learned and one.form != "text"
     )
     if not options.instructions:
-        env.instructions += "".join(f" Choose from {name}." for name in lists if name in shown)
+        env.instructions += "".join(f"\nChoose from {name}." for name in lists if name in shown)
     if actions.examples or not options.instructions:
         env.instructions += prompt.text_notes(
             env.action_format, None if options.instructions else actions.schema, actions.examples

@@ -104,6 +104,11 @@ def settle_arguments(
         notes[:] = [note for note in notes if note != _NO_WAY_TO_CHOOSE]
         if working := _find_working(prober, starts):
             _drop_refused(prober, starts, notes, strict=False)
+    notes += [
+        f"Reset reads `{name}`, but its values were not found, so only its default is played. Which are they? "
+        "Give them with `task_argument` and `task_values`."
+        for name in dict.fromkeys(choosers.unsolved)
+    ]
     if not working:
         prober.reset(replace(starts, seed=None).probing(0))  # Raises, with the server's own words.
 

@@ -91,6 +91,8 @@ class Choosers:
         self._prober, self._starts, self._route, self._pages = prober, starts, route, pages
         self._wheres = ("body", "query") if isinstance(prober.dialect, HttpDialect) else ("body",)
         self._blur = False
+        self.unsolved: list[str] = []
+        """Arguments that reset was seen to read, and whose values could not be found."""
 
     @property
     def _base(self) -> Start:
@@ -147,6 +149,13 @@ class Choosers:
         values = self.values_of(place)
         if values is None and is_level_name(place[0]):
             values = self._distinct(place, range(6))
+        if (
+            values is not None
+            and len(values) < 2
+            and self._look(self._base)
+            and not self._look(self._base.plus(place, JUNK))
+        ):
+            self.unsolved += [place[0]] * bool(self._echo(place[0]))
         if values is not None and (len(values) < 2 or self._overrules_the_task(place, values[0])):
             return False
         if values and is_level_name(place[0]) and len(values) <= _MOST_LEVELS and not starts.level:

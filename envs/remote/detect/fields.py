@@ -119,7 +119,11 @@ def find_feedback(prober: Prober) -> None:
 
 def _is_content(prober: Prober, path: Path) -> bool:
     """Whether a field holds text or rows for the agent, and not the grader's figures or its answer."""
-    if may_name_an_answer(path[-1]) or _EARNINGS.search(snake(path[-1])) or re.search("grad|reason|status", path[-1]):
+    if (
+        may_name_an_answer(path[-1])
+        or _EARNINGS.search(snake(path[-1]))
+        or re.search("grad|reason|status|breakdown|components|parts", path[-1])
+    ):
         return False
     values = [seen.outside.get(path) for trace in prober.traces for _, seen in trace.steps if not seen.done]
     inner = [leaf for value in values for leaf in leaves(value)]

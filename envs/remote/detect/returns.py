@@ -20,6 +20,8 @@ from envs.remote.dialects.schema import is_number
 from envs.remote.starts import Source
 
 _EPSILON = 1e-6
+_FLOOR = 0.25
+"""Up to this, a reward that is paid whatever is played is likelier a floor than a score."""
 _FOLLOW_UPS = 4
 _MOST_FALLS = 0.2
 """A score may be lost now and then. A reward for each step falls back far more often under random play."""
@@ -91,7 +93,7 @@ def judge_returns(prober: Prober) -> Returns:
         return Returns("last", "probed", f"a reward is the score so far, as in {shown}")
     if falls >= 2 or all(step.reward <= 0 for step in steps if not step.done):
         return Returns("sum", "probed", f"a reward is not carried to the next step, as in {shown}")
-    repeated = any(sum(seen.reward > 0 for seen in one) > 1 for one in paying)
+    repeated = any(sum(seen.reward > _FLOOR for seen in one) > 1 for one in paying)
     return Returns("sum", "assumed", f"probing saw only rewards such as {shown}", doubtful=repeated)
 
 
@@ -180,5 +182,8 @@ def _stays_at_its_problems_level(steps: list[_Step]) -> bool:
         paid[step.problem].add(round(step.reward, 6))
     levels = set().union(*paid.values())
     return (
-        all(len(one) == 1 for one in paid.values()) and len(levels) > 1 and 0.25 < max(levels) <= 1 and min(levels) > 0
+        all(len(one) == 1 for one in paid.values())
+        and len(levels) > 1
+        and _FLOOR < max(levels) <= 1
+        and min(levels) > 0
     )

@@ -123,7 +123,7 @@ def _with_evidence(prober: Prober, starts: Starts, stated: Turns | None) -> Turn
         return Turns(most, "probed", f"the server ended the longest probed episodes on turn {longest}")
     if lengths and outlasted <= 2 * longest:
         most = max(min(2 * longest, max(longest, _ROOMY)), _ENDLESS if longest > 4 else _USUAL)
-        return Turns(most, "probed", f"none is stated; probed episodes ended on turns {min(lengths)} to {longest}")
+        return Turns(most, "probed", f"none is stated; probed episodes ended by turn {longest}")
     most = _ENDLESS if outlasted >= _USUAL else _USUAL
     played = f"an episode had not ended after {outlasted} turns" if outlasted else "no episode could be played"
     note = (

@@ -20,7 +20,9 @@ _LONGEST_WAIT_SECONDS = 130.0
 _WINDOW_SECONDS = 60.0
 _LONGEST_INTERVAL_SECONDS = 6.0
 _FEWEST_TO_MEASURE = 5
-_MARGIN = 1.02
+_MOST_IN_VAIN = 3
+_MARGIN = 1.08
+"""A limit may not count every route, so the rate that was accepted can be a little above it."""
 _STEADY_REQUESTS = 600
 _RECOVERY = 0.999
 """After `_STEADY_REQUESTS` with no refusal, each shortens the interval by this factor, in case the limit is gone."""
@@ -51,7 +53,7 @@ class Meter:
         self._network = network
         self._least_interval = self._interval = 60 / per_minute if per_minute else 0.0
         self._next = 0.0
-        self._last_run = 0
+        self._last_run = self._in_vain = 0
         self._accepted: deque[float] = deque(maxlen=10_000)
         self._lock = threading.Lock()
         self._gate = threading.Lock()
@@ -98,8 +100,9 @@ class Meter:
         with self._lock:
             since = self._network.clock() - _WINDOW_SECONDS
             burst = [moment for moment in self._accepted if moment > since]
-            # A refusal that comes as soon as the last one did, though we had slowed down, is not about our pace.
-            in_vain = self._interval > self._least_interval and len(self._accepted) <= 1.5 * self._last_run
+            # Refusals that keep coming as soon as before, though we slow down each time, are not about our pace.
+            paced = self._interval > self._least_interval
+            self._in_vain = self._in_vain + 1 if paced and len(self._accepted) <= 1.5 * self._last_run else 0
             self._last_run = len(self._accepted)
             self._accepted.clear()
         pending = [refused]
@@ -123,7 +126,7 @@ class Meter:
             reraise=True,
         )(attempt)
         # The server took these requests between the first of them and now, when it took one again.
-        measurable = len(burst) >= _FEWEST_TO_MEASURE and not in_vain
+        measurable = len(burst) >= _FEWEST_TO_MEASURE and self._in_vain < _MOST_IN_VAIN
         measured = _MARGIN * (self._network.clock() - burst[0]) / len(burst) if measurable else 0.0
         with self._lock:
             self._interval = max(min(measured, _LONGEST_INTERVAL_SECONDS), self._least_interval)

@@ -58,7 +58,7 @@ def test_a_rate_limit_slows_the_client_and_loses_no_episode(retry_after):
         assert [rewards(play(env, ONE, ONE, ONE)) for _ in range(80)] == [[1, 2, 3]] * 80
     assert env.requests == len(server.calls)
     assert refused and max(refused) < 61, "Once it knows the rate, it is not refused again."
-    assert clock.now < 1.1 * len(taken) / 2
+    assert clock.now < 1.15 * len(taken) / 2
 
 
 def test_a_server_without_a_limit_is_never_waited_for_unless_the_user_gives_one():
