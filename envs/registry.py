@@ -39,7 +39,7 @@ ENV_HELP = (
     "dataset:OWNER/NAME), gym:ID or reasoning-gym:NAME"
 )
 LIBRARIES = {
-    "gym": Library("Gymnasium", "gymnasium", "gym", "envs.user.gym_env"),
+    "gym": Library("Gymnasium", "gymnasium", "gym", "envs.user.gym"),
     "reasoning-gym": Library("Reasoning Gym", "reasoning_gym", "reasoning-gym", "envs.user.reasoning"),
 }
 PLUGIN_GROUP = "gymdeck.envs"

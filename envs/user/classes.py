@@ -52,9 +52,9 @@ def _adapted(
     own = UserEnvironment(kind, options, unload)
     env: Environment = own
     if own.has_action_space:
-        from envs.user import gym_env
+        from envs.user import gym
 
-        env = gym_env.load_class(kind, own.arguments, own.declared.model_dump(exclude_unset=True), unload) or own
+        env = gym.load_class(kind, own.arguments, own.declared.model_dump(exclude_unset=True), unload) or own
     env.source_hash = hash_of(sources)
     return env
 

@@ -148,15 +148,17 @@ class TableEnvironment(Environment):
             raise BadInput(
                 f"The answers of {self.name} are not at most {MAX_CLASSES} short labels. Leave out the option classes."
             )
-        few = bool(names) and 2 <= len(names or ()) <= len(store.classes) / _ROWS_FOR_EACH_CLASS
-        few = few and (not store.all_numbers or len(names or ()) <= _MAX_NUMERIC_CLASSES)
+        most = min(
+            _MAX_NUMERIC_CLASSES if store.all_numbers else MAX_CLASSES, store.distinct_rows // _ROWS_FOR_EACH_CLASS
+        )
+        few = names is not None and 2 <= len(names) <= int(most)
         self.tasks_are_answers = few if self.options.classes is None else self.options.classes
         ids = {name: index for index, name in enumerate(names or ())} if self.tasks_are_answers else {}
         self.tasks = tuple(sorted(ids, key=str.casefold)) or Environment.tasks
         self._rows: dict[Split, dict[str, np.ndarray]] = {}
         self._order: dict[Split, np.ndarray] = {}
         for split, rows in store.rows_in.items():
-            # A stride near the golden ratio parts equal training rows, which the store has sorted side by side.
+            # The store has sorted equal training rows side by side. A multiplicative hash moves them apart.
             rows = rows[np.argsort(np.arange(len(rows), dtype=np.uint32) * np.uint32(2654435761))]
             classes = store.classes[rows]
             by_task = {task: rows[classes == ids[task]] if ids else rows for task in self.tasks}
@@ -223,15 +225,7 @@ class TableEnvironment(Environment):
         systems = self._store.systems
         self._shared_system = len(systems) == 1
         own = next(iter(systems)) if self._shared_system else ""
-        usual = {ClassChoice: "Say which class the text belongs to.", TaggedText: "Answer the question."}
-        self.instructions = self.options.instructions or own or usual.get(type(self.action_format), "")
-        if (
-            isinstance(self.action_format, ClassChoice)
-            and not self.options.instructions
-            and not own
-            and self._columns.answer
-        ):
-            self.instructions = f"Give the {self._columns.answer.replace('_', ' ').lower()} for the text."
+        self.instructions = self.options.instructions or own or self._usual_instructions()
         count, tested = sum(map(len, self._order.values())), len(self._order["test"])
         self.summary = f"{count:,} rows" + (f" in {len(self.tasks)} classes" if self.tasks_are_answers else "")
         caveats = [*self._source.notes, self._store.left_out_summary()]
@@ -245,6 +239,13 @@ class TableEnvironment(Environment):
         if untrained := [task for task in self.tasks if task not in self._rows["train"]]:
             caveats.append(f"These classes have no training rows: {', '.join(untrained[:12])}.")
         self.caveats = tuple(filter(None, caveats))
+
+    def _usual_instructions(self) -> str:
+        if isinstance(self.action_format, Completion):
+            return ""
+        wanted = (self._columns.answer or "answer").replace("_", " ").lower()
+        names_a_class = isinstance(self.action_format, ClassChoice) and wanted != "answer"
+        return f"Give the {wanted} for the text." if names_a_class else "Answer the question."
 
     def _judged(self, record: Record, reply: Reply, scores: Scores | None) -> Step:
         """`reply` holds the answer alone, or the whole completion where there are reward functions."""
@@ -264,7 +265,8 @@ def _filled(writing: str, answer: str) -> str:
     final = final_answer(answer)
     if writing == "{}" or final == answer:
         return writing.format(answer)
-    return f"{answer.rpartition('####')[0].strip() or answer}\n{writing.format(final)}".removeprefix(f"#### {final}\n")
+    working = answer.rpartition("####")[0] if "####" in answer else answer
+    return f"{working.strip()}\n{writing.format(final)}".lstrip()
 
 
 class _RowSession(AdvisingSession):

@@ -102,6 +102,10 @@ def test_spellings_of_one_label_are_one_class(load):
     assert load(rows).tasks == ("1", "Bug", "C", "C++")
 
 
+def test_repeating_rows_does_not_turn_free_answers_into_classes(load):
+    assert not load([{"question": f"Spell {word}.", "answer": word} for word in "abcdef"] * 5).tasks_are_answers
+
+
 def test_numbers_are_compared_as_numbers_and_a_worked_solution_is_imitated(load):
     env = load([{"question": "How many?", "answer": "Six and six.\n#### 1,200"}])
     assert [play(env, reply).fixed for reply in ("So 1200.0 in all.", "1200 or 5", "expert")] == [True, False, True]
