@@ -70,7 +70,7 @@ def _check_engine(folder: Path, config: RunConfig, must_use_tree: bool) -> bool:
     engine = EngineChecks(config, must_use_tree)
     if not _attempt(folder, "load", engine.load):
         return False
-    for check in (engine.memory, engine.gradients, engine.grammar, engine.speed):
+    for check in (engine.memory, engine.gradients, engine.grammar, engine.speed, engine.graphs):
         _attempt(folder, check.__name__, check)
     return True
 

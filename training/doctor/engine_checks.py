@@ -18,7 +18,7 @@ from training.machine import footprint
 from training.machine.footprint import GB
 from training.policy import loading
 from training.policy.agent import ModelAgent
-from training.policy.engine import Engine
+from training.policy.engine import Engine, try_graph_capture
 from training.rehearsal import full_update
 
 _GRADIENT_ERROR = {"float32": 1e-3, "fp16": 0.05, "bf16": 0.15}
@@ -136,3 +136,6 @@ class EngineChecks:
             f"{ours:,.0f} tokens a second for {_REPLIES} replies of up to {_REPLY_TOKENS} tokens to one prompt. "
             f"transformers' generate makes {generate(_REPLY_TOKENS):,.0f}."
         )
+
+    def graphs(self) -> str:
+        return try_graph_capture(self._engine)

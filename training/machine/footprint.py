@@ -17,6 +17,8 @@ MERGE_UP_TO = 1_000_000_000
 
 _LIBRARIES_BYTES = 0.8 * GB
 _TIGHT = 0.8
+_LOGIT_ROWS = 192
+"""The tree scores this many positions at a time, and holds three float32 tables of the vocabulary for them."""
 
 
 def _activations(hidden: int, inner: int, merged: bool) -> int:
@@ -25,7 +27,7 @@ def _activations(hidden: int, inner: int, merged: bool) -> int:
 
 
 def cached_per_budget(hidden: int, inner: int, kv_width: int, checkpointing: bool) -> int:
-    """Tokens in the sampler's cache, for each of the budget. It is dropped before an update, so it may be as large."""
+    """On a CPU, the tokens in the sampler's cache for each token of the budget: as much memory as an update takes."""
     return 4 if checkpointing else min(max(4, _activations(hidden, inner, merged=True) // (2 * kv_width)), 24)
 
 
@@ -84,28 +86,59 @@ def parameters(model: str) -> int | None:
     return int(float(size[1]) * (1e6 if size[2] in "mM" else 1e9)) if size else None
 
 
+def _is_half(config: RunConfig, device: str) -> bool:
+    return config.precision in ("bf16", "fp16") or (config.precision == "auto" and device == "cuda")
+
+
+def _is_packed(config: RunConfig, shape: _Shape, device: str) -> bool:
+    """Whether the tree keeps a merged copy of the weights throughout, as it does for a small model on a CPU."""
+    exact = not (_is_half(config, device) or config.load_in_4bit)
+    return device == "cpu" and config.engine == "tree" and exact and shape.parameters <= MERGE_UP_TO
+
+
+def _saved_bytes(config: RunConfig, shape: _Shape, device: str) -> int:
+    """What an update's forward pass saves in all the layers for its backward pass."""
+    width = 2 if _is_half(config, device) else 4
+    if _is_packed(config, shape, device) and not config.full_finetune:
+        per_token = _activations(shape.hidden, shape.inner, merged=True) * width
+    else:
+        # Both norms' inputs in float32, attention's queries, result, keys and values, and the MLP's three wide tensors.
+        per_token = 8 * shape.hidden + (2 * shape.hidden + 2 * shape.kv_width + 3 * shape.inner) * width
+        # The inputs of the seven projections. An adapter is in float32, so in half precision each casts its own copy.
+        casts = width == 2 and not config.full_finetune
+        per_token += 4 * (6 * shape.hidden + shape.inner) if casts else (3 * shape.hidden + shape.inner) * width
+    layer = config.token_budget * per_token
+    if config.activation_checkpointing:
+        return layer + config.token_budget * shape.hidden * shape.layers * width
+    return layer * shape.layers
+
+
 def _needed(config: RunConfig, shape: _Shape, device: str) -> int:
-    half = config.precision in ("bf16", "fp16") or (config.precision == "auto" and device == "cuda")
-    width = 2 if half else 4
+    width = 2 if _is_half(config, device) else 4
     weights = shape.embedding_parameters * width + shape.layer_parameters * (0.55 if config.load_in_4bit else width)
     if config.full_finetune:
-        weights = shape.parameters * 4.0
+        # Under autocast, the backward pass also needs the weights as they were cast.
+        weights = shape.parameters * (6.0 if width == 2 and not config.activation_checkpointing else 4.0)
         trained = shape.parameters
     else:
         trained = shape.layers * config.lora_rank * (9 * shape.hidden + 2 * shape.kv_width + 3 * shape.inner)
     optimiser = trained * (12 if config.full_finetune else 16)
-    reference = weights if config.beta and config.full_finetune else 0
-    merges = device == "cpu" and config.engine == "tree" and not (half or config.load_in_4bit)
-    copy = 4 * shape.layer_parameters if merges and shape.parameters <= MERGE_UP_TO else 0
-    tokens = config.token_budget
-    a_layer = tokens * _activations(shape.hidden, shape.inner, bool(copy) and not config.full_finetune) * width
-    activations = a_layer * shape.layers
-    if config.activation_checkpointing:
-        activations = a_layer + tokens * shape.hidden * shape.layers * width
-    logits = tokens * shape.vocabulary * 4  # Three copies, over the third or so of tokens that the model chose.
+    reference = shape.parameters * 4 if config.beta and config.full_finetune else 0
+    held = _LIBRARIES_BYTES + weights + optimiser + reference
+
+    # The plain engine holds logits for all the chosen tokens, which are about a third of the budget.
+    rows = _LOGIT_ROWS if config.engine == "tree" else config.token_budget // 3
+    update = _saved_bytes(config, shape, device) + 3 * rows * shape.vocabulary * 4
+    cached_token = shape.layers * 2 * shape.kv_width * width
+    if device != "cpu":  # The cache is sized from free memory, and is dropped before an update. One episode must fit.
+        return int(held + max(update, config.max_context * cached_token))
     room = cached_per_budget(shape.hidden, shape.inner, shape.kv_width, bool(config.activation_checkpointing))
-    cached = max(room * tokens, config.max_context) * shape.layers * 2 * shape.kv_width * width
-    return int(_LIBRARIES_BYTES + weights + copy + reference + optimiser + max(activations + logits, cached))
+    cache = max(room * config.token_budget, config.max_context) * cached_token
+    if not _is_packed(config, shape, device):
+        return int(held + max(update, cache))
+    # The update reads what sampling has kept, so both are held at once. A step seldom fills half of the cache.
+    copy = 4 * (shape.layer_parameters + shape.vocabulary * shape.hidden)
+    return int(held + copy + update + cache / 2)
 
 
 @dataclass(frozen=True)
