@@ -27,8 +27,13 @@ class Activations(NamedTuple):
     gate_up: Tensor
 
 
+def _like(tensor: Tensor, other: Tensor) -> Tensor:
+    """Even a conversion that changes nothing is a call into torch, and a decoding step would make dozens."""
+    return tensor if tensor.dtype == other.dtype else tensor.to(other.dtype)
+
+
 def norm(module: Any, x: Tensor) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], module.weight.to(x.dtype), module.variance_epsilon)
+    return functional.rms_norm(x, x.shape[-1:], _like(module.weight, x), module.variance_epsilon)
 
 
 class Layer:
@@ -90,7 +95,7 @@ class Layer:
             qkv = torch.cat([norm(self._head_norms[0], queries), norm(self._head_norms[1], keys), values], 1)
         queries, memory = layout.rotate(qkv).split_with_sizes([heads.queries, 2 * heads.keys], 1)
         if cache is not None:
-            memory = cache.index_copy_(0, layout.nodes, memory.to(cache.dtype))
+            memory = cache.index_copy_(0, layout.nodes, _like(memory, cache))
         return layout.attend(queries, memory, self._scale)
 
     def _gated(self, gate_up: Tensor) -> Tensor:
