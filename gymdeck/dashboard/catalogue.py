@@ -9,7 +9,7 @@ from typing import Any
 from envs import registry
 from envs.errors import BadInput, unknown
 from envs.user.source import split_spec
-from gymdeck.dashboard.datasets import Datasets, KeptFiles
+from gymdeck.dashboard.datasets import KeptFiles
 from gymdeck.dashboard.visibility import short_name
 from training.rollout.endpoint import is_endpoint
 from training.runs import Runs
@@ -33,7 +33,8 @@ class Catalogue:
         self.envs = _by_short_name([*registry.choices(), *envs])
         self.rewards = _by_short_name(rewards)
         """A table's reward functions."""
-        self.datasets = Datasets(runs.root)
+        self.datasets = KeptFiles(runs.root / ".data")
+        """Warm-start data."""
         self.tables = KeptFiles(runs.root / ".data" / "tables")
 
     def env(self, name: str) -> str:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from envs.errors import unknown
 from training.runs import files
@@ -46,38 +43,3 @@ class KeptFiles:
 
     def remove(self, name: str) -> None:
         self.path(name).unlink(missing_ok=True)
-
-
-class Datasets(KeptFiles):
-    """Warm-start data. Each environment's played episodes go into one file, with a chat on each line."""
-
-    def __init__(self, root: Path) -> None:
-        super().__init__(root / ".data")
-
-    def played_name(self, env: str) -> str:
-        return f"played-{slug(env)}.jsonl"
-
-    def keep(self, env: str, rows: Sequence[Mapping[str, Any]]) -> tuple[str, int]:
-        """Adds rows to that environment's played file. Returns its name and how many rows it now holds."""
-        path = self._folder / self.played_name(env)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if rows and "role" in rows[0]:
-            rows = [{"messages": rows}]
-        files.append(path, b"".join(json.dumps(row).encode() + b"\n" for row in rows))
-        return path.name, path.read_bytes().count(b"\n")
-
-    def rows(self, name: str) -> list[dict[str, Any]]:
-        """The rows of a played file, which are none if it does not exist."""
-        return [json.loads(line) for line in self._lines(name)]
-
-    def remove_row(self, name: str, index: int) -> None:
-        lines = [line for number, line in enumerate(self._lines(name)) if number != index]
-        if not lines:
-            self.remove(name)
-            return
-        with files.replacing(self.path(name)) as kept:
-            kept.writelines(lines)
-
-    def _lines(self, name: str) -> list[bytes]:
-        path = self.all().get(name)
-        return path.read_bytes().splitlines(keepends=True) if path else []

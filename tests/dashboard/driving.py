@@ -32,10 +32,6 @@ class Site:
     state: DashboardState
 
     @property
-    def deck(self):
-        return self.state
-
-    @property
     def root(self):
         return self.state.runs.root
 
@@ -75,9 +71,9 @@ class Site:
 
 
 @contextmanager
-def serving(root, envs=(), host="127.0.0.1", **environ):
+def serving(root, envs=(), host="127.0.0.1", rewards=(), **environ):
     """Always listens on loopback. `host` is what the dashboard believes it is bound to."""
-    state = DashboardState(Access(host, environ), root, envs)
+    state = DashboardState(Access(host, environ), root, envs, rewards)
     server = make_server(state)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -50,8 +50,8 @@ def add_validation(writer):
         files.append(writer.path / files.VALIDATION, row.model_dump_json().encode() + b"\n")
 
 
-def episode(text="<bash>df</bash>", reward=1.0, task="disk", seen="ok"):
-    turn = Turn(Reply(text), Step(seen, reward, True, reward > 0, {"outcome": reward}))
+def episode(text="<bash>df</bash>", reward=1.0, task="disk", seen="ok", reason=None):
+    turn = Turn(Reply(text), Step(seen, reward, True, reward > 0, {"outcome": reward}, reason=reason))
     return Episode(Problem(task, 0, "train", 0), 0, Step(seen), [turn], End.DONE, reward)
 
 

@@ -28,14 +28,16 @@ TUNNEL = "secret-tunnel.example.test"
 
 READS = {
     *("runs", "status", "steps", "results", "log", "page_greet", "monitor_tick", "history_choose", "history_withdraw"),
-    *("setup_show_model", "setup_show_account", "setup_describe_env", "training_preview", "training_list_sources"),
-    *("episodes_browse", "episodes_pick", "episodes_follow", "job_cancel"),
+    *("model_show_machine", "model_show_account", "setup_show_kind", "builtin_describe", "table_preview", "job_cancel"),
+    *("training_preview", "training_list_choices", "warmstart_list_sources"),
+    *("episodes_browse", "episodes_open", "episodes_pick", "episodes_follow", "episodes_show_failures"),
 }
 OWNED = {
-    *("start", "stop", "resume", "page_start", "page_reuse", "page_keep_on_hub", "training_stop", "training_upload"),
-    *("setup_load_model", "setup_unload_model", "setup_check_env", "monitor_stop", "monitor_resume"),
-    *("publish_export", "publish_push", "history_download", "history_ask_to_delete", "history_delete"),
-    *("history_set_shared", "demo_keep_game"),
+    *("start", "stop", "resume", "page_start", "page_reuse", "page_train_further", "page_start_from"),
+    *("page_keep_on_hub", "training_stop", "warmstart_upload", "warmstart_show_or_remove", "table_upload"),
+    *("table_remove", "model_load", "model_unload", "model_test_machine", "setup_check_env", "setup_override"),
+    *("monitor_stop", "monitor_resume", "publish_export", "publish_push", "history_download"),
+    *("history_ask_to_delete", "history_delete", "history_set_shared", "demo_keep_game", "demo_remove_kept"),
 }
 
 
@@ -54,6 +56,9 @@ def public(tmp_path_factory):
     writer.notice("slow", f"{url} is slow, a confidential notice")
     (writer.path / "train.log").write_text(f"a confidential line: cannot reach {TUNNEL}:443\n")
     writer.end("failed", f"{url} is down, a confidential error")
+    (root / ".data" / "tables").mkdir(parents=True)
+    for name in ("confidential.jsonl", "tables/confidential.csv"):
+        (root / ".data" / name).write_text(samples.TABLE)
     with serving(root, [f"{TOYS}:Parity"], host="0.0.0.0", GYMDECK_PASSWORD=PASSWORD) as site:
         yield site
 
@@ -68,10 +73,12 @@ def snapshot(root):
 
 def everything_shown(site, **options):
     """What every handler that does not refuse a visitor answers about the run on a server."""
-    values = {"Run": "remote", "Agent": "remote", "Compare with": ["plain"], "held": '{"runs": {}}', "opened": True}
+    values = {"Run": "remote", "Agent": "remote", "Compare with": ["plain"], "held": '{"runs": {}}', "listed": "plain"}
     values |= {"1st": "remote", "Prompt": "hello", "Learn first from": "adapter"}
     names = open_to_visitors(site) - {"leave"}
-    answers = [site.call(name, values, pick="episode:0" if "episodes" in name else "0", **options) for name in names]
+    answers = [site.call(name, values, pick="episode:0:0" if "episodes" in name else "0", **options) for name in names]
+    tables = {"Environment": "Table", "Table": "confidential.csv"}
+    answers += [site.call(name, tables, **options) for name in ("setup_show_kind", "table_preview")]
     return "\n".join([*answers, json.dumps(site.config)])
 
 
@@ -82,7 +89,7 @@ def test_every_endpoint_is_accounted_for(public):
 def test_every_endpoint_that_changes_or_loads_anything_refuses_a_visitor(public):
     before = snapshot(public.root)
     for name in OWNED:
-        values = {"Run": "plain", "doomed": "plain", "Repository": "me/mine"}
+        values = {"Run": "plain", "to delete": "plain", "Repository": "me/mine"}
         assert REFUSAL in public.call(name, values), name
         direct = requests.post(f"{public.url}/gradio_api/run/{name}", json=public.request(name, values), timeout=60)
         assert not direct.ok, name
@@ -156,7 +163,7 @@ def test_gradios_own_file_routes_are_closed(public):
 @pytest.mark.parametrize("name", ["..", "../runs", "/etc", "plain/../remote", "plain\x00"])
 def test_a_run_name_cannot_leave_the_runs_folder(public, name):
     assert "Unknown run" in public.call("history_download", {"Run": name}, **AS_OWNER)
-    assert "Unknown run" in public.call("history_delete", {"doomed": name}, **AS_OWNER)
+    assert "Unknown run" in public.call("history_delete", {"to delete": name}, **AS_OWNER)
 
 
 def test_the_page_accepts_no_path_to_code_or_data(root, tmp_path):
@@ -171,12 +178,19 @@ def test_the_page_accepts_no_path_to_code_or_data(root, tmp_path):
             ("start", {"1st": {"env": str(code)}}),
         ]:
             assert "only code that was named at launch" in site.call(handler, values), handler
+        (table := tmp_path / "private.csv").write_text(samples.TABLE)
+        assert "has been uploaded" in site.call("start", {"1st": {"env": str(table)}})
+        uploaded = site.state.catalogue.tables.add(table)
+        for handler in ("setup_check_env", "page_start"):
+            values = {"Environment": "Table", "Table": uploaded, "Reward": f"{code}:reward"}
+            assert "only code that was named at launch" in site.call(handler, values), handler
+        assert "Unknown run" in site.call("start", {"1st": {"from_run": str(tmp_path)}})
         assert "Unknown warm-start source" in site.call(
             "start", {"1st": {"warm_start": "sft", "warm_start_from": str(code)}}
         )
         samples.begin(root, "theirs", env=f"{code}:Mine").end("stopped")
         assert "only code that was named at launch" in site.call("resume", {"1st": "theirs"})
-        assert "odd or even" in site.call("setup_check_env", {"Environment": "toys.py:Parity"})
+        assert "odd or even" in site.call("setup_check_env", {"Name": "toys.py:Parity"})
     assert not marker.exists()
     with pytest.raises(BadInput, match="does not exist"):
         DashboardState(Access("127.0.0.1", {}), root, [f"{tmp_path}/absent.py:Mine"])

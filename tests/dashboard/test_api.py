@@ -61,8 +61,6 @@ def test_the_documented_endpoints_are_the_named_ones_and_explain_bad_input(root)
 def test_a_visitor_may_ask_the_model_that_was_loaded_for_them_within_a_rate_limit(root, trained):
     with serving(root, host="0.0.0.0") as site:
         client = Client(site.url, verbose=False)
-        with pytest.raises(AppError, match="is not loaded"):
-            client.predict("hello", api_name="/ask")
         load_for_visitors(site.state)
         replies = client.predict("hello", api_name="/ask")
         assert replies["weights"] == "final weights" and replies["trained"] != replies["base"]

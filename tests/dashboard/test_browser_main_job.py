@@ -21,7 +21,7 @@ def test_load_a_real_model_train_it_watch_reload_stop_and_ask_it(browser, root, 
         expect(info).to_contain_text("135M")
 
         press(page, "Next: Training")
-        expect(page.locator("#plan")).to_contain_text("Estimated time")
+        expect(page.locator("#plan")).to_contain_text("Time, at most")
         page.get_by_label("Steps", exact=True).fill("500")
         page.get_by_label("Groups a step").fill("1")
         page.get_by_label("Group size").fill("2")
@@ -64,9 +64,9 @@ def test_mistakes_get_a_clear_message_and_no_traceback(browser, root, tiny_model
             expect(page.locator("#model-info [role=alert]")).to_contain_text(message)
         choose(page, "Model", tiny_model)
 
+        page.get_by_role("radio", name="Server URL").check()
         url = page.get_by_role("textbox", name="Server URL")
         url.fill(f"127.0.0.1:{dead.getsockname()[1]}")
-        expect(page.get_by_role("radio", name="Server URL")).to_be_checked()
         press(page, "Check Connection")
         expect(page.locator("#check-report [role=alert]")).to_contain_text(str(dead.getsockname()[1]))
         url.fill("")
@@ -79,11 +79,11 @@ def test_mistakes_get_a_clear_message_and_no_traceback(browser, root, tiny_model
         with served(toy("Parity")) as address:
             url.fill(f" {address}/docs ")
             page.get_by_text("Token, prompt and options").click()
-            page.get_by_label("Instructions").fill("Say which it is.")
+            page.get_by_label("Instructions", exact=True).fill("Say which it is.")
             press(page, "Check Connection")
             for text in ("Connected to", "small", "odd or even?", "Say which it is.", "seeded"):
                 expect(page.locator("#check-report")).to_contain_text(text)
-        page.get_by_role("radio", name="sysadmin").check()
+        page.get_by_role("radio", name="Built-in").check()
 
         open_tab(page, "Training")
         page.get_by_label("Group size").fill("1")

@@ -1,21 +1,28 @@
 """The Monitor in Chromium."""
 
 import json
+import re
 import zipfile
+from itertools import pairwise
 
 from playwright.sync_api import expect
 
 from envs.core import End, Episode, Problem, Reply, Step, Turn
 from tests.dashboard import samples
-from tests.dashboard.driving import open_tab, pick, points, press, ready, serving, visiting
+from tests.dashboard.driving import open_tab, pick, points, press, ready, serving, upload, visiting
 from tests.training.workers.helpers import until
 from training import report
-from training.config.presets import command_for, make_config
+from training.config.presets import command_for, make_config, non_default_settings
 from training.runs.records import StepRow
 
 HOSTILE = (
     '<img src="http://127.0.0.1:9/x.png" onerror="window.owned=1"> ![x](http://127.0.0.1:9/y.png) **$x^2$** ${7*7}'
 )
+FRAMES_ASKED_FOR = """async () => {
+    const first = requestAnimationFrame(() => {});
+    await new Promise((resolve) => setTimeout(resolve, 2500));
+    return requestAnimationFrame(() => {}) - first - 1;
+}"""
 
 
 def test_curves_grow_and_a_tick_moves_no_selection_scroll_or_zoom(browser, root):
@@ -65,6 +72,20 @@ def test_curves_grow_and_a_tick_moves_no_selection_scroll_or_zoom(browser, root)
         press(page, "Reset zoom")
         expect(board).to_have_attribute("data-zoom", "")
 
+        samples.add_validation(writer)
+        expect(reward).to_have_attribute("data-validation", "7")
+        expect(reward.locator("path.interval-band")).to_be_visible()
+        expect(reward.locator("[data-key='base model']")).to_have_count(0)
+        places = reward.locator("circle.c-0").evaluate_all(
+            "dots => dots.map((dot) => [dot.cx, dot.cy].map((length) => length.baseVal.value))"
+        )
+        assert len(places) == 7 and all(a[0] < b[0] and a[1] > b[1] for a, b in pairwise(places))
+
+        counts = []
+        while len(counts) < 20 and 0 not in counts:
+            counts.append(page.evaluate(FRAMES_ASKED_FOR))
+        assert counts[-1] == 0, "an open page comes to rest"
+
 
 def test_episodes_results_publishing_and_history(browser, root, trained, hub, tmp_path):
     failed = samples.begin(root, "failed", group_size=6, beta=0.02, levels=[1], lora_targets=["q_proj"], thinking=True)
@@ -94,17 +115,25 @@ def test_episodes_results_publishing_and_history(browser, root, trained, hub, tm
         data = tmp_path / "My Data.jsonl"
         for text, answer in [
             ('{"prompt": "a"}\n{oops', "My Data.jsonl, line 2"),
-            ('{"prompt": "a", "completion": "b"}', "Kept 1"),
+            ('{"prompt": "a", "completion": "b"}', "1 row: 1 used"),
         ]:
             data.write_text(text)
-            with page.expect_file_chooser() as chooser:
-                page.locator("#upload").click()
-            chooser.value.set_files(data)
+            upload(page, "#upload", data)
             expect(page.locator("#upload-message")).to_contain_text(answer)
         (kept,) = site.state.datasets.all().values()
         expect(page.locator("#plan")).to_contain_text(kept.name)
-        again = make_config(failed.config.model_dump() | {"warm_start": "sft", "warm_start_from": str(kept)})
+        again = make_config(
+            non_default_settings(failed.run.asked) | {"warm_start": "sft", "warm_start_from": str(kept)}
+        )
         expect(page.locator("#plan pre")).to_have_text(command_for(again))
+
+        press(page, kept.name)
+        expect(page.locator("#upload-message .reply")).to_have_text("b")
+        press(page, "Remove")
+        assert kept.exists()
+        press(page, "Really remove?")
+        expect(page.locator("#plan [role=alert]")).to_contain_text("upload a file")
+        assert not kept.exists()
 
         open_tab(page, "Monitor")
         open_tab(page, "History")
@@ -133,8 +162,13 @@ def test_episodes_results_publishing_and_history(browser, root, trained, hub, tm
         expect(page.locator("#push-message [role=alert]")).to_be_visible()
         hub.failures.clear()
         press(page, "Push")
-        expect(page.locator("#push-message")).to_contain_text("Pushed to")
+        expect(page.locator("#push-message")).to_contain_text("Pushed trained to")
         assert "README.md" in hub.repos["me/agent"] and not hub.public
+
+        press(page, "Train further")
+        page.get_by_label("Levels", exact=True).fill("3")
+        expect(page.locator("#plan")).to_contain_text("goes on from the weights of trained")
+        expect(page.locator("#plan pre")).to_contain_text(re.compile("--seed 1 .*--levels 3"))
 
 
 def downloaded(page):
@@ -182,18 +216,3 @@ def test_text_stays_text_for_a_visitor_and_for_the_owner_who_signs_in_on_a_phone
         page.get_by_label("Let visitors read").check()
         until(lambda: HOSTILE[:8] in site.call("log"))
         assert page.locator("img[src*=':9/'], .katex").count() == 0 and page.evaluate("window.owned") is None
-
-
-def test_an_open_page_comes_to_rest(browser, root):
-    samples.played(root, "live", "running", steps=3, problems=2)
-    frames_asked_for = """async () => {
-        const first = requestAnimationFrame(() => {});
-        await new Promise((resolve) => setTimeout(resolve, 2500));
-        return requestAnimationFrame(() => {}) - first - 1;
-    }"""
-    with serving(root) as site, visiting(browser, site.url) as page:
-        points(page, at_least=3)
-        counts = []
-        while len(counts) < 20 and 0 not in counts:
-            counts.append(page.evaluate(frames_asked_for))
-        assert counts[-1] == 0

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import requests
@@ -19,7 +21,8 @@ from gymdeck.dashboard.web.access import Viewer
 from tests.dashboard import samples
 from tests.dashboard.driving import serving
 from tests.envs.remote.servers import global_tally
-from training.runs import RunWriter
+from tests.training.workers import stand_in
+from training.runs import Run, RunWriter
 from training.runs.records import WarmStartRow
 
 QUICK = settings(derandomize=True, deadline=None, max_examples=60)
@@ -42,34 +45,34 @@ def held_after(news):
 
     return {
         "outline": news["outline"],
-        "runs": {run["name"]: {key: end(run[key]) for key in ("steps", "warm")} for run in news["runs"]},
+        "runs": {run["name"]: {key: end(run[key]) for key in ("steps", "warm", "validation")} for run in news["runs"]},
     }
 
 
 def test_curves_send_only_new_rows_and_start_again_when_a_resume_replaces_some(root):
     writer = samples.begin(root, "a")
     samples.add_steps(writer, 5)
-    first = json.loads(curves.news([writer.run], {}))
+    first = json.loads(curves.news([Visibility(writer.run, OWNER)], {}))
     assert first["runs"][0]["steps"]["columns"]["step"] == [1, 2, 3, 4, 5]
-    assert curves.news([writer.run], held_after(first)) is None
+    assert curves.news([Visibility(writer.run, OWNER)], held_after(first)) is None
 
     samples.add_steps(writer, 2, reward=None, parts={"bonus": 0.5})
-    second = json.loads(curves.news([writer.run], held_after(first)))
+    second = json.loads(curves.news([Visibility(writer.run, OWNER)], held_after(first)))
     columns = second["runs"][0]["steps"]["columns"]
     assert (columns["step"], columns["part:bonus"]) == ([6, 7], [0.5, 0.5]) and "reward" not in columns
 
     writer.rewind("grpo", 3)
     samples.add_steps(writer, 5, reward=9.0)
-    third = json.loads(curves.news([writer.run], held_after(second)))["runs"][0]["steps"]
+    third = json.loads(curves.news([Visibility(writer.run, OWNER)], held_after(second)))["runs"][0]["steps"]
     assert (third["start"], third["columns"]["reward"][3:]) == (0, [9.0] * 5)
 
 
 def test_a_warm_start_that_ends_early_fills_its_band(root):
     writer = samples.begin(root, "a", warm_start_steps=100)
     writer.add_warm_start(WarmStartRow(step=1, source="explore", seconds=1.0))
-    assert json.loads(curves.news([writer.run], {}))["warm_steps"] == 100
+    assert json.loads(curves.news([Visibility(writer.run, OWNER)], {}))["warm_steps"] == 100
     writer.complete("warm_start")
-    assert json.loads(curves.news([writer.run], {}))["warm_steps"] == 1
+    assert json.loads(curves.news([Visibility(writer.run, OWNER)], {}))["warm_steps"] == 1
 
 
 def test_whatever_a_page_claims_to_hold_it_ends_with_every_row(root):
@@ -79,15 +82,57 @@ def test_whatever_a_page_claims_to_hold_it_ends_with_every_row(root):
     @QUICK
     @given(JSON)
     def check(held):
-        assert json.loads(curves.news([writer.run], held))["runs"][0]["steps"]["columns"]["step"] == [1, 2, 3]
+        assert json.loads(curves.news([Visibility(writer.run, OWNER)], held))["runs"][0]["steps"]["columns"][
+            "step"
+        ] == [1, 2, 3]
 
     check()
 
 
-@QUICK
-@given(st.dictionaries(st.sampled_from(["baseline_agents", "base_model", "comparisons", "caveats", "verdict"]), JSON))
-def test_a_damaged_results_file_still_renders(damaged):
-    assert "trained model" in results.view({"trained_model": {"all": {"fix_rate": 1}}} | damaged, (), "")
+def test_a_damaged_results_file_is_shown_or_called_damaged(root):
+    writer = samples.begin(root, "a")
+
+    @QUICK
+    @given(
+        st.dictionaries(st.sampled_from(["baseline_agents", "base_model", "comparisons", "caveats", "verdict"]), JSON)
+    )
+    def check(damaged):
+        writer.write_json("metrics/results.json", {"trained_model": {"all": {"fix_rate": 1}}} | damaged)
+        shown = results.view([Visibility(Run(writer.path), OWNER)])
+        assert "trained model" in shown or "results.json is damaged" in shown
+
+    check()
+
+
+def test_the_card_names_the_problems_behind_each_figure_and_prefers_the_best_evidence(root):
+    def card():
+        return " ".join(re.sub("<[^>]+>", " ", status.card(Visibility(writer.run, OWNER))).split())
+
+    writer = samples.begin(root, "a", keep_checkpoints=5)
+    samples.add_steps(writer, 12, fix_rate=0.25)
+    assert "Training fix rate 25% mean of the last 10 steps" in card()
+    samples.add_validation(writer)
+    assert "Validation fix rate 90% base model 0%" in card() and "Training" not in card()
+    scores = {"base_model": {"all": {"fix_rate": 0.1}}, "trained_model": {"all": {"fix_rate": 0.8}}}
+    writer.write_json("metrics/results.json", scores)
+    for step in range(2, 12, 2):
+        stand_in.save(writer, step)
+    writer.end("finished")
+    assert "Test fix rate 80% base model 10%" in card() and card().count("fix rate") == 1
+    assert "12 GRPO steps, of 40 asked for" in card() and "5 kept the latest at step 10" in card()
+
+
+def test_a_run_on_the_clock_shows_its_projected_steps_and_never_their_cap(root):
+    writer = samples.begin(root, "a", minutes=10, steps=1000)
+    writer.begin("grpo", 37)
+    samples.add_steps(writer, 3)
+    assert "step 3 of about 37" in status.card(Visibility(writer.run, OWNER))
+    assert json.loads(curves.news([Visibility(writer.run, OWNER)], {}))["steps"] == 37
+
+
+def test_a_run_of_the_first_release_shows_its_results():
+    run = Run(Path(__file__).parents[1] / "fixtures" / "format-1")
+    assert "base model → trained model" in results.view([Visibility(run, OWNER)])
 
 
 class Tags(HTMLParser):
@@ -118,8 +163,8 @@ def test_text_adds_no_element_or_attribute(pieces):
 def test_unknown_success_is_shown_as_unknown_and_never_as_zero(root):
     writer = samples.begin(root, "a")
     samples.add_steps(writer, 3, fix_rate=None)
-    assert "<dt>Fix rate</dt><dd>unknown</dd>" in status.card(Visibility(writer.run, OWNER))
-    assert "fix_rate" not in json.loads(curves.news([writer.run], {}))["runs"][0]["steps"]["columns"]
+    assert "<dt>Training fix rate</dt><dd>unknown</dd>" in status.card(Visibility(writer.run, OWNER))
+    assert "fix_rate" not in json.loads(curves.news([Visibility(writer.run, OWNER)], {}))["runs"][0]["steps"]["columns"]
 
 
 def test_a_healthy_run_has_no_advice_and_a_failing_one_has_its_evidence(root):
@@ -134,6 +179,9 @@ def test_the_log_shows_a_progress_bars_last_state_and_no_colour_codes(root):
     writer = samples.begin(root, "a")
     (writer.path / "train.log").write_bytes(b"10%\r50%\r100%\r\n\x1b[31mred\x1b[0m\n")
     assert "<pre>100%\nred</pre>" in status.log(Visibility(writer.run, OWNER))
+    assert "only its end" not in status.log(Visibility(writer.run, OWNER))
+    (writer.path / "train.log").write_text("a line\n" * 5000)
+    assert "only its end" in status.log(Visibility(writer.run, OWNER))
 
 
 @pytest.mark.parametrize(("seconds", "text"), [(0.2, "0 s"), (59.7, "1 min 00 s"), (3725, "1 h 02 min")])
@@ -157,7 +205,7 @@ def test_a_quiet_tick_sends_nothing_and_a_damaged_run_breaks_no_other(root):
         again = site.send(site.request("monitor_tick", {"Run": "good", "seen": first[2]}))[-1]["output"]["data"]
         assert all(set(update) <= {"__type__", "props"} for update in again)
         assert "has format 2" in site.call("monitor_tick", {"Run": "newer", "Compare with": ["good", "gone"]})
-        assert "Deleted torn" in site.call("history_delete", {"doomed": "torn"})
+        assert "Deleted torn" in site.call("history_delete", {"to delete": "torn"})
 
 
 def test_check_and_demo_keep_off_a_server_that_a_run_needs(root):

@@ -2,7 +2,7 @@
 // only the new rows, and keep zoom, smoothing and hidden lines. Every label is set as text, never as HTML.
 (() => {
   const SVG = "http://www.w3.org/2000/svg";
-  const MARGIN = { left: 46, right: 12, top: 10, bottom: 24 };
+  const MARGIN = { left: 46, right: 12, top: 18, bottom: 24 };
   const COLOURS = 8;
   const WARM_SHARE = 0.5; // The warm start's steps are not GRPO's, so they get a band of their own left of step 0.
   const TABLES = ["steps", "warm", "validation"];
@@ -184,10 +184,10 @@
       if (from < 0) {
         const width = Math.min(toX(0), right) - left;
         parts.push(make("rect", { class: "band", x: left, y: top, width, height: bottom - top }));
-        parts.push(make("text", { x: left + width / 2, y: height - 7, "text-anchor": "middle" }, width > 62 ? "warm start" : "warm"));
+        parts.push(make("text", { x: left + width / 2, y: top - 6, "text-anchor": "middle" }, width > 62 ? "warm start" : "warm"));
       }
       if (spec.warm && to > 0) {
-        parts.push(make("text", { x: right - 2, y: bottom - 5, "text-anchor": "end" }, "GRPO steps"));
+        parts.push(make("text", { x: (Math.max(toX(0), left) + right) / 2, y: top - 6, "text-anchor": "middle" }, "GRPO steps"));
       }
       for (const y of ticks(low, high, height / 42, spec.whole ? 1 : 0)) {
         parts.push(make("line", { class: "grid", x1: left, x2: right, y1: toY(y), y2: toY(y) }));

@@ -102,6 +102,8 @@ class Events:
                     yield updates or gr.skip()
             except GymdeckError as error:
                 yield shown(error)
+            # Gradio sends a stream's last value again when it ends, and empties every output of one that had none.
+            yield gr.skip()
 
         run = stream if inspect.isgeneratorfunction(handler) else once
         # With its tab's name in front, so that it leaves `stop` and `ask` to the API.

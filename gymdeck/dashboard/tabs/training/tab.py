@@ -38,7 +38,7 @@ class TrainingTab:
         self._defaults = state.config({})
         self._fields: dict[str, Any] = {}
         with gr.Row():
-            with gr.Column(scale=3, min_width=320):
+            with gr.Column(scale=3, min_width=320, elem_id="training-form"):
                 with gr.Column(elem_classes="card"):
                     self._main_settings()
                 self._folded_settings()
@@ -248,7 +248,7 @@ class TrainingTab:
         env = None
         with suppress(GymdeckError):  # The plan says what is wrong.
             env = self._state.outline(self._state.config(self._setup.environment(event)))
-        tasks = env.tasks if env and len(env.tasks) > 1 else ()
+        tasks = env.tasks if env and len(env.tasks) > 1 and not env.tasks_are_answers else ()
         return self._warm_start.list_sources(event) | {
             self._fields["task"]: gr.update(choices=[_ALL_TASKS, *tasks]),
             self.from_run: gr.update(choices=[_BASE_MODEL, *self._state.catalogue.sources("adapter")]),
