@@ -68,7 +68,11 @@ class _Page:
 
         events = JobEvents(state.access)
         # Gradio runs an event's listeners in turn, so these, which ask the server nothing, come first.
-        remember(blocks.load, [*training.inputs, *monitor.remembered, *demo.remembered], [self._tabs, monitor.views])
+        remember(
+            blocks.load,
+            [*training.inputs, *monitor.remembered, *demo.remembered],
+            [self._tabs, monitor.views, demo.views],
+        )
         setup.wire(events, blocks.load, training.check_overrides)
         training.wire(events, training_tab.select)
         monitor.wire(events, [blocks.load, monitor_tab.select])

@@ -271,6 +271,7 @@ def test_a_servers_token_reaches_its_worker_and_nothing_else(root, quick_worker,
     token = "planted-token-4711"
     with global_tally() as server, serving(root) as site:
         values = {"Environment": "Server URL", "Server URL": server.url, "Token or header": token}
+        values["Other options of the server"] = "max_turns: 2"
         shown = site.call("setup_check_env", values)
         assert "Connected to" in shown and token in str(server.calls[-1].headers)
         values |= {"Other settings": "wandb_run_name: leak"}  # This worker raises an error that holds its token.

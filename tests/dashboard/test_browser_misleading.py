@@ -53,6 +53,7 @@ def test_a_check_belongs_to_its_server_and_so_do_the_token_and_the_overrides(pag
         url.fill(first.url)
         unfold(page, "Token, prompt and options")
         box(page, "Token or header").fill("token-of-the-first")
+        box(page, "Other options of the server").fill("max_turns: 2")
         press(page, "Check Connection")
         expect(shown.locator("h3").first).to_have_text(f"Connected to {first.url}")
         box(page, "Override returns").fill("last")
@@ -71,6 +72,7 @@ def test_a_check_belongs_to_its_server_and_so_do_the_token_and_the_overrides(pag
         expect(shown).to_contain_text("Checking 127.0.0.1")
 
         url.fill(second.url)
+        box(page, "Other options of the server").fill("max_turns: 2")
         press(page, "Check Connection")
         expect(shown.locator("h3").first).to_have_text(f"Connected to {second.url}")
         expect(shown.locator("[data-topic=return] .pill")).not_to_have_text("given")

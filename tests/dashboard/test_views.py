@@ -212,6 +212,7 @@ def test_check_and_demo_keep_off_a_server_that_a_run_needs(root):
     with global_tally() as server, serving(root) as site:
         writer = samples.begin(root, "busy", env=server.url)
         values = {"Environment": "Server URL", "Server URL": f"{server.url}/docs"}
+        values["Other options of the server"] = "max_turns: 2"
         for handler in ("setup_check_env", "demo_new_game", "demo_watch"):
             assert "The run busy is using this server" in site.call(handler, values), handler
         assert not server.calls

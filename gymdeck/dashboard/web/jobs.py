@@ -2,8 +2,8 @@
 
 Each job has a panel for its result and a subject, which is the value of some controls when the button was pressed.
 A result is never shown under another subject. The page numbers each press with a ticket, and takes back any reply
-whose ticket is out of date (static/jobs.js). When the subject changes, the page empties the panel at once and the server cancels
-the job. A second press replaces the first, and every job has a Cancel button and a time limit.
+whose ticket is out of date (static/jobs.js). When the subject changes, the page empties the panel at once and the
+server cancels the job. A second press replaces the first, and every job has a Cancel button and a time limit.
 """
 
 from __future__ import annotations

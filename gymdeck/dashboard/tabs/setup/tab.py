@@ -53,7 +53,7 @@ class SetupTab:
                 self._kinds[kind.title] = kind(self._state)
             self._columns.append(column)
         with gr.Row(elem_classes="actions"):
-            self._check = gr.Button("Check it", elem_id="check")
+            self._check = gr.Button("Check Connection", elem_id="check")
             self.next = gr.Button("Next: Training", variant="primary")
         self._message = panel(name="override-message")
         self._report = job_panel("check-report")
@@ -63,7 +63,7 @@ class SetupTab:
         self._run_boxes = run_boxes
         self.model_card.wire(events, loaded)
         visible = f"{json.dumps(list(self._kinds))}.map((title) => {update_script(visible='title === kind')})"
-        label = update_script(value=f"kind === {Server.title!r} ? 'Check Connection' : 'Check it'")
+        label = update_script(value=f"{[Table.title, Library.title]}.includes(kind) ? 'Check it' : 'Check Connection'")
         self.kind.change(None, self.kind, [*self._columns, self._check], js=f"(kind) => [...{visible}, {label}]")
         for kind in self._kinds.values():
             kind.wire(events)
