@@ -15,7 +15,7 @@ from envs.remote.dialects import prompt, served
 from envs.remote.dialects.pages import Pages
 from envs.remote.dialects.paths import fields_of, snake
 from envs.remote.dialects.replies import Reading
-from envs.remote.dialects.repository import Repository, opening
+from envs.remote.dialects.repository import Repository, opening, without_links
 from envs.remote.dialects.schema import as_dict, as_list, closed, is_number, simplify
 from envs.remote.environment import RemoteEnvironment
 from envs.remote.findings import Findings
@@ -38,7 +38,7 @@ def description(pages: Pages, repository: Repository, dialect: str) -> str:
         repository.readme,
         opening(pages.metadata.get("readme_content")),
     )
-    return repository.system_prompt or str(next(filter(prompt.says_something, summaries), "")).strip()
+    return repository.system_prompt or without_links(str(next(filter(prompt.says_something, summaries), ""))).strip()
 
 
 def describe(env: RemoteEnvironment, found: Findings, pages: Pages, told: str, first: Reading) -> None:

@@ -17,9 +17,11 @@ from envs.remote.detect.survey import Survey
 from envs.remote.dialects.paths import dotted, fields_of, value_at
 from envs.remote.dialects.replies import Reading
 from envs.remote.dialects.schema import is_number
+from envs.remote.legal import LegalSource, legal_moves
 from envs.remote.starts import Source
 
 _EPSILON = 1e-6
+_TRIFLE = 0.01
 _FLOOR = 0.25
 """Up to this, a reward that is paid whatever is played is likelier a floor than a score."""
 _FOLLOW_UPS = 4
@@ -47,22 +49,26 @@ class _Step:
     done: bool
 
 
-def _scored(trace: Trace) -> list[tuple[str, Reading]]:
-    """A move that the server turns down in an ordinary reply pays nothing or a fine, under either rule."""
-    steps = [(move, seen) for move, seen in trace.steps if not (seen.error and seen.reward <= 0)]
-    return [(json.dumps(move, sort_keys=True), seen) for move, seen in steps]
+def _scored(trace: Trace, legal: list[LegalSource]) -> list[tuple[str, Reading]]:
+    """The steps that count as evidence. An illegal move pays a floor or a fine under either rule, and so is none."""
+    steps = []
+    for before, (move, seen) in zip(trace.readings, trace.steps, strict=False):
+        allowed = all(move.get(name, values[0]) in values for name, values in legal_moves(legal, before).items())
+        if allowed and not (seen.error and seen.reward <= _TRIFLE):
+            steps.append((json.dumps(move, sort_keys=True), seen))
+    return steps
 
 
-def probe_carrying(prober: Prober, survey: Survey) -> None:
+def probe_carrying(prober: Prober, survey: Survey, legal: list[LegalSource]) -> None:
     """Follows the shortest way to a raised reward with other moves, and then plays those moves without it."""
-    rewards = [seen.reward for trace in prober.traces for _, seen in _scored(trace)]
+    rewards = [seen.reward for trace in prober.traces for _, seen in _scored(trace, legal)]
     raised = [
         (index, trace)
         for trace in prober.traces
         for index, (_, seen) in enumerate(trace.steps[:16])
         if not seen.done and seen.reward > max(min(rewards, default=0), 0) + _EPSILON
     ]
-    if not raised or judge_returns(prober).source != "assumed":
+    if not raised or judge_returns(prober, legal).source != "assumed":
         return
     index, trace = min(raised, key=lambda found: found[0])
     moves = [move for move, _ in trace.steps[: index + 1]]
@@ -72,8 +78,8 @@ def probe_carrying(prober: Prober, survey: Survey) -> None:
             prober.replay(trace.start, moves[:-1] + others + others[-1:])
 
 
-def judge_returns(prober: Prober) -> Returns:
-    series = [steps for trace in prober.traces if len(steps := [seen for _, seen in _scored(trace)]) > 1]
+def judge_returns(prober: Prober, legal: list[LegalSource]) -> Returns:
+    series = [steps for trace in prober.traces if len(steps := [seen for _, seen in _scored(trace, legal)]) > 1]
     if not series:
         if any(trace.done for trace in prober.traces):
             return Returns("sum", "probed", "each probed episode was paid once")
@@ -83,7 +89,7 @@ def judge_returns(prober: Prober) -> Returns:
         return Returns("sum", "assumed", "no probed step was paid before an episode's last")
     if all(map(_equals_running_total, paying)):
         return Returns("last", "stated", "the reward equals the server's own running total")
-    steps = _steps(prober)
+    steps = _steps(prober, legal)
     shown = ", ".join(f"{seen.reward:g}" for seen in max(paying, key=lambda one: len({s.reward for s in one[:4]}))[:4])
     carried, falls = _carried(steps)
     scores = carried or _climbs(series) or _adds_up(series) or _stays_at_its_problems_level(steps)
@@ -105,7 +111,7 @@ def _equals_running_total(steps: list[Reading]) -> bool:
 def _total_field(series: list[list[Reading]]) -> str | None:
     """A field that grows by each step's reward."""
     pairs = [(old, new) for steps in series for old, new in pairwise(steps) if not new.done or len(steps) == 2]
-    if not any(old.reward and new.reward for old, new in pairs):
+    if not any(min(abs(old.reward), abs(new.reward)) >= _TRIFLE for old, new in pairs):
         return None
 
     def grows(path: tuple[str, ...], old: Reading, new: Reading) -> bool:
@@ -116,10 +122,10 @@ def _total_field(series: list[list[Reading]]) -> str | None:
     return next((dotted(path) for path in paths if all(grows(path, *pair) for pair in pairs)), None)
 
 
-def _steps(prober: Prober) -> list[_Step]:
+def _steps(prober: Prober, legal: list[LegalSource]) -> list[_Step]:
     found = []
     for trace in prober.traces:
-        problem, scored = f"{trace.start} {prober.look(trace.first)}", _scored(trace)[:32]
+        problem, scored = f"{trace.start} {prober.look(trace.first)}", _scored(trace, legal)[:32]
         for index, (move, seen) in enumerate(scored):
             before, previous = tuple(move for move, _ in scored[:index]), scored[index - 1][1].reward if index else None
             found.append(_Step(problem, before, move, previous, seen.reward, seen.done))
@@ -145,10 +151,10 @@ def _carried(steps: list[_Step]) -> tuple[bool, int]:
         """The same move paid less where less had been earned, and the turn's number is not the reason."""
         if (other.problem, other.move) != (step.problem, step.move) or other.reward >= step.reward - _EPSILON:
             return False
+        lead = (step.previous or 0) - (other.previous or 0)
         held = abs(step.reward - (step.previous or 0)) <= height(step, step.previous) / 4
-        return (other.previous or 0) < (step.previous or 0) - _EPSILON and (
-            held or len(other.before) == len(step.before)
-        )
+        passed_on = len(other.before) == len(step.before) and 0.3 * lead <= step.reward - other.reward <= 1.25 * lead
+        return lead > _EPSILON and (held or passed_on)
 
     # A quiz can be answered right several times running by luck, but not by two different answers to one question.
     either = any(

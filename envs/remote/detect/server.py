@@ -186,9 +186,11 @@ class _Detection:
             frugal = self._transport.meter.limited or not is_loopback(origin(self._transport.base)[1])
             limit = options.max_turns or (stated and stated.most)
             survey.play(limit, bool(options.max_turns), _FRUGAL_SURVEY_STEPS if frugal else _SURVEY_STEPS)
+            if not limit:
+                survey.play_on()
             found.steps_repeat = fields.find_step_noise(prober, actions)
             if not options.returns:
-                probe_carrying(prober, survey)
+                probe_carrying(prober, survey, actions.legal)
         found.counter = fields.find_counter(prober.traces)
         counts = [[seen.counter or 0 for seen in trace.readings if not seen.done] for trace in prober.traces]
         found.counts_back = any(new < old for one in counts for old, new in pairwise(one))
@@ -209,7 +211,7 @@ class _Detection:
         if not options.action_schema:
             list_steady_values(actions, self._readings())
         fields.find_feedback(prober)
-        found.returns = judge_returns(prober)
+        found.returns = judge_returns(prober, actions.legal)
         found.turns = find_turns(prober, starts, stated_turns(prober, starts, documents, told), options.max_turns)
         if not starts.cycle:  # A cycle's starts are known by their text, which must not change now.
             fields.drop_bookkeeping(prober)

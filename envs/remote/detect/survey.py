@@ -12,7 +12,10 @@ from envs.remote.detect.actions import Actions
 from envs.remote.detect.catalogue import spread
 from envs.remote.detect.choosers import FIRST_SEED
 from envs.remote.detect.probe import Move, Policy, Prober, Trace
+from envs.remote.dialects import prose
+from envs.remote.dialects.link import Start
 from envs.remote.dialects.replies import Reading
+from envs.remote.dialects.schema import top_fields
 from envs.remote.legal import legal_moves
 from envs.remote.starts import Starts
 
@@ -50,9 +53,7 @@ class Survey:
 
     def play(self, limit: int | None, given: bool, steps: int) -> None:
         """A few episodes on a few problems, in at most about `steps` steps. `limit` is the turns that are expected."""
-        prober, kinds = self._prober, self._starts.kinds()
-        chosen = [kinds[0], *spread(kinds[:0:-1], _PROBLEMS - 1)]
-        problems = [self._starts.probing(FIRST_SEED + index, chosen[index % len(chosen)]) for index in range(_PROBLEMS)]
+        prober, problems = self._prober, self._problems()
         # Two turns past a stated limit show whether it is the true one.
         longest = min(limit + 2 * (not given), LONGEST_EPISODE) if limit else LONGEST_EPISODE
         played: list[Trace] = []
@@ -68,6 +69,31 @@ class Survey:
             played.append(prober.run(problems[index // 2 % _PROBLEMS], self._persistent, turns))
             if index and not any(trace.steps for trace in played):
                 return
+
+    def play_on(self) -> None:
+        """Random play may end early by a move such as `submit`. Episodes without those show how long one can last."""
+        steps = [(self._choice(move), seen.done) for trace in self._prober.traces for move, seen in trace.steps]
+        endings = {choice for choice, done in steps if done} - {choice for choice, done in steps if not done}
+        lengths = {len(trace.steps) for trace in self._prober.traces if trace.done}
+
+        def policy(trace: Trace) -> Move | None:
+            moves = (self._persistent(trace) for _ in range(_MORE_EPISODES))
+            return next((move for move in moves if move is None or self._choice(move) not in endings), None)
+
+        for start in self._problems() if endings and len(lengths) > 1 else ():
+            if not self._prober.run(start, policy, LONGEST_EPISODE).done:
+                return
+
+    def _choice(self, move: Move) -> str:
+        """Which kind of move this is, apart from its free arguments."""
+        fields = top_fields(self._actions.schema or {})
+        listed = [name for name in move if name in fields and "enum" in fields[name][0]]
+        return str([move[name] for name in ([name for name in move if prose.names_a_choice(name)] or listed)[:1]])
+
+    def _problems(self) -> list[Start]:
+        kinds = self._starts.kinds()
+        chosen = [kinds[0], *spread(kinds[:0:-1], _PROBLEMS - 1)]
+        return [self._starts.probing(FIRST_SEED + index, chosen[index % len(chosen)]) for index in range(_PROBLEMS)]
 
     def _persistent(self, trace: Trace) -> Move | None:
         """Random play. After a run of refusals it tries plain actions, and after another it gives the episode up."""

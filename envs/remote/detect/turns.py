@@ -121,10 +121,10 @@ def _with_evidence(prober: Prober, starts: Starts, stated: Turns | None) -> Turn
         alike = len(lengths) == 1 and len(starts.kinds()) <= 3
         most = max(longest if alike or longest > _ROOMY else 2 * longest, _USUAL)
         return Turns(most, "probed", f"the server ended the longest probed episodes on turn {longest}")
-    if lengths and outlasted <= 2 * longest:
-        most = max(min(2 * longest, max(longest, _ROOMY)), _ENDLESS if longest > 4 else _USUAL)
+    if lengths and outlasted < max(2 * longest, _USUAL + 1):
+        most = max(min(2 * longest, max(3 * longest // 2, _ROOMY)), _ENDLESS if longest > 4 else _USUAL)
         return Turns(most, "probed", f"none is stated; probed episodes ended by turn {longest}")
-    most = _ENDLESS if outlasted >= _USUAL else _USUAL
+    most = max(_ENDLESS if outlasted >= _USUAL else _USUAL, min(2 * longest, _ROOMY))
     played = f"an episode had not ended after {outlasted} turns" if outlasted else "no episode could be played"
     note = (
         f"The server states no turn limit, and {played}. Episodes are cut at {most}: is that enough? Set `max_turns`."

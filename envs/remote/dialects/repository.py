@@ -98,11 +98,15 @@ def _without_format(prompt: str) -> str:
     return re.sub(r"(\n[^\n]*:)+$", "", text)  # A heading may be left with nothing under it.
 
 
+def without_links(markdown: str) -> str:
+    return re.sub(r"!?\[([^\[\]]*)\]\([^()]*\)", r"\1", markdown)
+
+
 def opening(readme: Any) -> str:
     """The first paragraph of a README that is prose."""
     text = re.sub(r"(?s)\A\s*---.*?\n---|```.*?```", "", readme[:20_000]) if isinstance(readme, str) else ""
     for paragraph in re.split(r"\n\s*\n", re.sub(r"(?m)^#.*$", "", text)):
-        plain = re.sub(r"!?\[([^\[\]]*)\]\([^()]*\)", r"\1", paragraph).replace("**", "").strip(" >\n\r")
+        plain = without_links(paragraph).replace("**", "").strip(" >\n\r")
         if len(plain.split()) >= 8 and not re.match(r"[-*|<!\[]", paragraph.strip(" >\n\r").removeprefix("**")):
             return shortened(plain, _README_CHARS)
     return ""

@@ -254,6 +254,8 @@ class _Simplifier:
         shared = {key: value for key, value in raw.items() if key not in ("anyOf", "oneOf")}
         if isinstance(shared.get("type"), list):
             del shared["type"]
+        if sum("$ref" in as_dict(option) for option in options) > 1:
+            shared.pop("description", None)  # It is the union's, and would replace that of each branch.
         found: list[Schema] = []
         for option in options:
             both = {"allOf": [shared, option]} if "properties" in shared else shared | as_dict(option)

@@ -70,6 +70,17 @@ def test_the_return_is_found_by_playing(game):
         assert "the score so far" in row(env, "return")[0]
 
 
+def test_phases_that_each_pay_the_same_are_summed_though_a_move_out_of_turn_pays_nothing():
+    def step(state, action):
+        right = action["move"] == "abc"[state["phase"]]
+        state["phase"] += right
+        shown = {"legal_moves": list("abc"[state["phase"] :][:1])}
+        return {"observation": shown, "reward": 0.3 * right, "done": state["phase"] == 3}
+
+    with game_server(lambda arguments: {"phase": 0, "shown": {"legal_moves": ["a"]}}, step) as server:
+        assert play(attach(server.url), A, B, C).reward == 0.9
+
+
 def test_thin_evidence_is_called_so_and_the_user_can_settle_it():
     with paying(lambda state, action: 0.72) as server:
         env, told = attach(server.url), attach(server.url, returns="last")

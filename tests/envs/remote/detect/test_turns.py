@@ -51,6 +51,14 @@ def test_a_limit_is_read_in_any_spelling_or_else_found_by_playing(shown, limit, 
     assert not any("cut" in note for note in env.caveats)
 
 
+def test_a_move_that_ends_the_episode_does_not_hide_how_long_it_can_last():
+    def step(state, action):
+        return paid_at_the_end(state, action) | ({"done": True} if action["move"] == "c" else {})
+
+    with game_server(lambda arguments: {"limit": 40}, step) as server:
+        assert whole_episode(attach(server.url)) == (40, 1)
+
+
 def test_a_cut_is_announced(monkeypatch):
     monkeypatch.setattr("envs.remote.detect.survey.LONGEST_EPISODE", 20)
     shown = {}
