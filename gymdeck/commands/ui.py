@@ -18,7 +18,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=_port, help="Default: 7860")
     parser.add_argument("--runs", metavar="DIR", help="The runs folder. Default: GYMDECK_RUNS, or ./runs")
     parser.add_argument(
-        "--env", nargs="+", action="extend", default=[], metavar="file.py:Class", help="Your environments, to offer too"
+        "--env",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="ENV",
+        help="Your own file.py:Class or tables, to offer too",
+    )
+    parser.add_argument(
+        "--reward", action="append", default=[], metavar="file.py:function", help="A reward function for tables"
     )
     parser.add_argument("--open", action="store_true", help="Open it in a browser")
     parser.add_argument(
