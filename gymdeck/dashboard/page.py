@@ -120,7 +120,7 @@ class _Page:
             self.start_from,
             Who.OWNER,
             inputs=[training.from_run],
-            outputs=setup.inputs,
+            outputs=training.inputs,
             errors=training.message,
         )
         events.wire_cancelling()
@@ -177,4 +177,5 @@ class _Page:
         if not (name := event.text(self._training.from_run)):
             return {self._training.message: ""}
         said = note(f"Setup now holds the model and the environment of {name}.")
-        return self._setup.fill(self._state.run(name).asked) | {self._training.message: said}
+        run = self._state.run(name)
+        return self._setup.fill(run.asked) | self._training.inherit_switches(run) | {self._training.message: said}

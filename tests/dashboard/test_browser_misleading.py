@@ -52,7 +52,7 @@ def test_a_check_belongs_to_its_server_and_so_do_the_token_and_the_overrides(pag
     with global_tally() as first, global_tally() as second, socket.create_server(("127.0.0.1", 0)) as silent:
         url.fill(first.url)
         unfold(page, "Token, prompt and options")
-        box(page, "Token or header").fill("token-of-the-first")
+        page.get_by_label("Token or header").fill("token-of-the-first")
         box(page, "Other options of the server").fill("max_turns: 2")
         press(page, "Check Connection")
         expect(shown.locator("h3").first).to_have_text(f"Connected to {first.url}")
@@ -63,7 +63,7 @@ def test_a_check_belongs_to_its_server_and_so_do_the_token_and_the_overrides(pag
 
         url.fill(f"127.0.0.1:{silent.getsockname()[1]}")
         expect(shown).to_have_text("")
-        expect(box(page, "Token or header")).to_have_value("")
+        expect(page.get_by_label("Token or header")).to_have_value("")
         expect(page.locator("#server-notice")).to_contain_text("put aside")
         press(page, "Check Connection")
         press(page, "Cancel")
@@ -78,7 +78,7 @@ def test_a_check_belongs_to_its_server_and_so_do_the_token_and_the_overrides(pag
         expect(shown.locator("[data-topic=return] .pill")).not_to_have_text("given")
         assert second.calls and not any("token-of" in str(call.headers) for call in second.calls)
         url.fill(first.url)
-        expect(box(page, "Token or header")).to_have_value("token-of-the-first")
+        expect(page.get_by_label("Token or header")).to_have_value("token-of-the-first")
 
 
 def test_a_download_belongs_to_its_run_and_a_push_that_hangs_can_be_cancelled(page, monkeypatch):
@@ -122,11 +122,11 @@ def test_grey_values_choices_and_the_source_follow_the_form(page, site, monkeypa
     open_tab(page, "Training")
     for title in ("Warm start", "Episodes"):
         unfold(page, title)
-    expect(box(page, "Minutes The whole run")).to_have_attribute("placeholder", "10")
+    expect(page.get_by_label("Minutes")).to_have_attribute("placeholder", "10")
     box(page, "Steps").fill("7")
     box(page, "Levels").fill("1")
     used = site.state.resolved(site.state.config({"env": "payments", "steps": 7, "levels": "1"}))
-    expect(box(page, "Minutes The whole run")).to_have_attribute("placeholder", "no limit")
+    expect(page.get_by_label("Minutes")).to_have_attribute("placeholder", "no limit")
     expect(box(page, "Turns an episode")).to_have_attribute("placeholder", str(used.max_turns))
     expect(page.get_by_label("Warm-start steps")).to_have_attribute("placeholder", str(used.warm_start_steps))
 
@@ -154,6 +154,10 @@ def test_grey_values_choices_and_the_source_follow_the_form(page, site, monkeypa
     pick(page, "Task", "disk_full")
     expect(page.locator("#plan")).to_contain_text("--task disk_full")
     pick(page, "Task", "All")
+
+    pick(page, "Start from", "second")
+    expect(page.locator("#plan")).to_contain_text("goes on from the weights of second")
+    pick(page, "Start from", "The base model")
 
 
 def test_episodes_stay_put_and_results_lead_to_the_failures(page, site):
@@ -204,7 +208,7 @@ def test_episodes_stay_put_and_results_lead_to_the_failures(page, site):
 def test_a_reload_keeps_the_form_the_tab_the_run_and_the_view_but_no_token(page):
     choose_kind(page, "Server URL").fill("http://127.0.0.1:9/env")
     unfold(page, "Token, prompt and options")
-    box(page, "Token or header").fill("planted-4711")
+    page.get_by_label("Token or header").fill("planted-4711")
     box(page, "Other options of the server").fill('{"api_key": "planted-4712"}')
     box(page, "Success field").fill("won")
     open_tab(page, "Training")

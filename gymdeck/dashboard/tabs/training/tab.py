@@ -213,13 +213,15 @@ class TrainingTab:
         return self._filled(settings) | {self.warm_start_fold: gr.update(open=bool(warm_start))}
 
     def fill_to_go_on(self, run: Run) -> Updates:
-        """The boxes stay empty, so that they show the inherited values in grey and lengths follow the levels."""
+        """The boxes are emptied, so that they show the inherited values in grey and lengths follow the levels."""
+        emptied = self._filled({"preset": run.asked.preset, "from_run": run.name})
+        return emptied | self.inherit_switches(run) | {self.episodes_fold: gr.update(open=True)}
+
+    def inherit_switches(self, run: Run) -> Updates:
+        """A switch or a preset has no empty state in which to show what a run that goes on from `run` inherits."""
         inherited = self._state.config({"from_run": run.name})
-        switches = {
-            name: getattr(inherited, name) for name, box in self._fields.items() if isinstance(box, gr.Checkbox)
-        }
-        filled = self._filled(switches | {"preset": inherited.preset, "from_run": run.name})
-        return filled | {self.episodes_fold: gr.update(open=True)}
+        switches = {name: box for name, box in self._fields.items() if isinstance(box, gr.Checkbox)}
+        return {box: getattr(inherited, name) for name, box in switches.items()} | {self._preset: inherited.preset}
 
     def _filled(self, settings: dict[str, Any]) -> Updates:
         rest = {name: value for name, value in settings.items() if name not in _IN_SETUP}

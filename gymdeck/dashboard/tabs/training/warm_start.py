@@ -130,6 +130,7 @@ class WarmStartBoxes:
     def upload(self, event: Event, job: Job) -> Updates:
         upload = Path(event.text(self.upload_button))
         data = _read(upload, job)
+        job.interrupt()
         name = self._state.datasets.add(upload)
         what = "preference pairs" if data.source == "dpo" else "examples"
         kept = f"Kept as {name}. {data.summary()} The warm start will learn from these {what}."
