@@ -135,29 +135,43 @@ def draw(cursors: Sequence[Cursor], logits: Logits, rows: Sequence[int]) -> None
     The random number is keyed by the episode and the token's position, and picks a token from the cumulative
     distribution. So a reply does not depend on what shares its batch, on drafts, or on the engine.
     """
-    decoding, device = cursors[0].decoding, logits.values.device
+    decoding = cursors[0].decoding
     distinct: dict[tuple[int, bytes | None], int] = {}
-    shared = [
-        distinct.setdefault((row, cursor.allowed), len(distinct)) for cursor, row in zip(cursors, rows, strict=True)
-    ]
-    needed = logits.values.index_select(0, to_device([row for row, _ in distinct], device))
-    logprobs = log_probabilities(Logits(needed, logits.tokens), [mask for _, mask in distinct], decoding.temperature)
-    probabilities = logprobs.exp()
-    lines, places = to_device([shared, range(len(cursors))], device).unbind()
-    if decoding.greedy:
-        columns = logprobs.argmax(-1)[lines]
-    else:
-        # A row of draws for each distribution: the same numbers for all, of which each cursor reads its own.
-        cumulative = probabilities.cumsum(-1)
-        uniform = np.array([key_of(cursor.key, len(cursor.ids)) / 2**63 for cursor in cursors], np.float32)
-        found = torch.searchsorted(cumulative, cumulative[:, -1:] * to_device(uniform, device), right=True)
-        columns = found[lines, places].clamp_(max=needed.shape[1] - 1)
-    # Float32 holds any token's number exactly, so one transfer brings everything back.
-    drawn = torch.stack([columns.float(), logprobs[lines, columns], entropies(logprobs, probabilities)[lines]], 1)
-    results = drawn.cpu().tolist()
+    keys = zip(rows, (cursor.allowed for cursor in cursors), strict=True)
+    shared = [distinct.setdefault(key, len(distinct)) for key in keys]
+    uniform = None if decoding.greedy else [key_of(cursor.key, len(cursor.ids)) / 2**63 for cursor in cursors]
+    logprobs, results = _draw_columns(logits, list(distinct), shared, uniform, decoding.temperature)
     if not all(math.isfinite(entropy) for _, _, entropy in results):
         raise GymdeckError("The model's output is not finite. Lower the learning rate, or use float32 or bf16.")
     for cursor, line, (column, logprob, entropy) in zip(cursors, shared, results, strict=True):
         if logprob == -math.inf:  # Rounding at the very end of the distribution landed on a banned token.
             logprob, column = (value.item() for value in logprobs[line].max(0))
         cursor.choose(int(column if logits.tokens is None else logits.tokens[int(column)]), logprob, entropy)
+
+
+def _draw_columns(
+    logits: Logits,
+    distributions: list[tuple[int, bytes | None]],
+    shared: list[int],
+    uniform: list[float] | None,
+    temperature: float,
+) -> tuple[torch.Tensor, list[list[float]]]:
+    """The device's part of a draw. A distribution is a row of `logits` and a mask, and `shared` gives each draw's.
+
+    Returns the distributions' log-probabilities, and for each draw its column, log-probability and entropy.
+    """
+    device = logits.values.device
+    needed = logits.values.index_select(0, to_device([row for row, _ in distributions], device))
+    logprobs = log_probabilities(Logits(needed, logits.tokens), [mask for _, mask in distributions], temperature)
+    probabilities = logprobs.exp()
+    lines, places = to_device([shared, range(len(shared))], device).unbind()
+    if uniform is None:
+        columns = logprobs.argmax(-1)[lines]
+    else:
+        # A row of draws for each distribution: the same numbers for all, of which each draw reads its own.
+        cumulative = probabilities.cumsum(-1)
+        targets = cumulative[:, -1:] * to_device(np.array(uniform, np.float32), device)
+        columns = torch.searchsorted(cumulative, targets, right=True)[lines, places].clamp_(max=needed.shape[1] - 1)
+    # Float32 holds any token's number exactly, so one transfer brings everything back.
+    drawn = torch.stack([columns.float(), logprobs[lines, columns], entropies(logprobs, probabilities)[lines]], 1)
+    return logprobs, drawn.cpu().tolist()

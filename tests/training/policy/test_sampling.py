@@ -223,7 +223,7 @@ def test_an_episode_ends_when_its_context_is_full(tiny_model):
     assert all(len(tokens_of(episode).ids) <= 80 and episode.reward is not None for episode in episodes)
     env = Chatter()
     env.instructions = "zq " * 100
-    assert all(at.reward is None and "max_context" in at.error for at in play(engine, env, max_context=80))
+    assert all(lost.reward is None and "max_context" in lost.error for lost in play(engine, env, max_context=80))
 
 
 def test_a_reply_streams_as_it_grows(tiny_model):

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from training.policy.tree.drafts import Drafter
-from training.policy.tree.token_tree import TokenTree, attention_blocks, chunks
+from training.policy.tree.token_tree import Branch, TokenTree, attention_blocks, chunks
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=150)
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=10), min_size=1, max_size=10)
@@ -69,4 +69,19 @@ def test_a_restored_drafter_guesses_the_same(replies, contexts):
     for reply in replies:
         drafter.learn([7, *reply], 1)
     restored = Drafter.restored(drafter.state())
-    assert [restored.guess(at, 0.05, 8) for at in contexts] == [drafter.guess(at, 0.05, 8) for at in contexts]
+    assert all(restored.guess(ids, 0.05, 8) == drafter.guess(ids, 0.05, 8) for ids in contexts)
+
+
+@SEEDED
+@given(sequences, sequences, st.lists(st.integers(0, 2), max_size=3))
+def test_a_branch_keeps_its_replys_path_through_wrong_guesses(growth, neighbours, guess):
+    tree, neighbour, branch, ids, on_device = TokenTree(), Branch(0), Branch(1), [], []
+    neighbour.path, neighbour.matched = tree.insert(neighbours[0]).path, len(neighbours[0])
+    branch.start_beside(growth[0], neighbour, neighbours[0])
+    assert branch.path == tree.find(growth[0])
+    for tokens in growth:
+        ids += tokens
+        assert branch.follow(tree, ids) == tree.find(ids)
+        assert on_device[: branch.sent] == branch.path[: branch.sent]
+        on_device = tree.insert(ids + guess).path
+        branch.path, branch.matched, branch.sent = list(on_device), len(ids), len(on_device)

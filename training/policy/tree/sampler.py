@@ -135,6 +135,9 @@ class TreeSampler(Sampler):
         for cursor in queue:
             branch, ids = branches[cursor], cursor.ids
             limit = capacity if branch.path else capacity * _ADMIT_BELOW
+            if wave and not branch.path:
+                previous = next(reversed(wave))
+                branch.start_beside(ids, branches[previous], previous.ids)
             path = branch.follow(tree, ids)
             draft = drafts.get(path[-1]) if len(path) == len(ids) else None
             if draft is None:  # No earlier reply of the wave has the same tokens.

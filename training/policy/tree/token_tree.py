@@ -5,6 +5,7 @@ New nodes go through the model as a single row. Each has its depth as its positi
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
@@ -97,6 +98,13 @@ class Branch:
         self.sent = min(self.sent, self.matched)
         self.path += tree.find(ids[self.matched :], self.path[-1] if self.path else _ROOT)
         return self.path
+
+    def start_beside(self, ids: list[int], other: Branch, other_ids: list[int]) -> None:
+        """Take over the part of another reply's path that the two share, which is far quicker than finding it."""
+        self.matched = bisect_left(
+            range(other.matched), True, key=lambda last: ids[: last + 1] != other_ids[: last + 1]
+        )
+        self.path = other.path[: self.matched]
 
     def end(self, ids: Sequence[int]) -> tuple[int, ...]:
         """A short key that is equal for two running replies only if they have the same tokens."""
