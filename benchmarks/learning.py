@@ -1,10 +1,16 @@
-"""What the `quick` preset learns, and how long it takes. Run it on an idle machine: each run takes up to 10 minutes.
+"""What the defaults learn in ten minutes, from a name, a file or a URL alone. Run it on an idle machine.
 
-python -m benchmarks.learning sysadmin    3 seeds: at least 70% fixed, and 10 points more than the warm start
-python -m benchmarks.learning imitation   the warm start alone, given the training time of the first of those runs
-python -m benchmarks.learning served      sysadmin through a URL: at least 50% fixed
-python -m benchmarks.learning payments    3 seeds, level 0 by URL: half the way from the best constant to the expert
-python -m benchmarks.learning ENV         any other environment or URL, as the run itself reports it
+python -m benchmarks.learning blackjack frozenlake taxi payments table
+    Half the way from the best constant action to the best known policy, with an interval above the constant.
+python -m benchmarks.learning http://localhost:8000 --best 1.0
+    The same for any other environment, given its best known reward.
+python -m benchmarks.learning debugger authz api-testing
+    Better than `random` and the best constant, with an interval above zero.
+python -m benchmarks.learning sysadmin imitation
+    For 2 seeds and 200 test problems: 75% fixed, 80% on levels 0 and 1, and under 2% destroying something. Then the
+    warm start alone, for the same time.
+python -m benchmarks.learning slow
+    A server with one session, 300 ms of latency and long episodes: within 11 minutes.
 
 Runs are kept in --out, and a finished one is used again. Ends with status 1 if a target is missed.
 """
@@ -12,128 +18,104 @@ Runs are kept in --out, and a finished one is used again. Ends with status 1 if 
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from benchmarks.targets import judge
 from envs import registry
-from envs.core import Episode, key_of
+from envs.core import Agent, Environment, Problem, key_of
 from training import rollout
 from training.config.presets import make_config
-from training.policy.model_process import ModelProcess
+from training.evaluation.scoring import Request, evaluate
+from training.policy.fields import list_actions
 from training.report.statistics import paired
-from training.rollout.problems import evaluation_problems
-from training.runs import Run
+from training.rollout.constant import ConstantAgent
+from training.runs import Run, remaining_seconds
 from training.workers import control
 
-_PROBLEMS = 200
-_SEEDS = (0, 1, 2)
-_MINUTES = 10
+_TABLE = str(Path(__file__).parent / "data" / "support.csv")
+_BEST_KNOWN = {
+    "blackjack": ("gym:Blackjack-v1", -0.045),  # Basic strategy.
+    "frozenlake": ("gym:FrozenLake-v1", 0.74),  # The optimal policy, within the limit of 100 steps.
+    "taxi": ("gym:Taxi-v4", 7.9),  # The optimal policy.
+    "table": (_TABLE, 1.0),
+}
+_SYSADMIN_PROBLEMS = 200
 
-Records = Sequence[dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Trial:
-    run: Run
-
-    @classmethod
-    def of(cls, path: Path, **settings: Any) -> Trial:
-        run = Run(path) if path.exists() else control.start(make_config(settings), path.parent, out=path)
-        while run.status.live:
-            time.sleep(1)
-        if run.status.state != "finished":
-            sys.exit(f"{path} is {run.status.state}. {run.status.error or ''} Delete it to start again.")
-        trial = cls(run)
-        warm, grpo = trial.run.training_seconds()
-        print(f"{path.name}: {trial.minutes:.1f} min in all. Warm start {warm:.0f} s, GRPO {grpo:.0f} s.", flush=True)
-        return trial
-
-    @property
-    def minutes(self) -> float:
-        return (self.run.stored_status.heartbeat - self.run.created) / 60
-
-    def in_time(self) -> bool:
-        return judge("Minutes, evaluation included", self.minutes, most=_MINUTES)
-
-    def score(self, model: ModelProcess, folder: str, greedy: bool = False, url: str | None = None) -> Records:
-        """The weights in one of the run's folders, on the test problems."""
-        config, kept = self.run.config, self.run.path / f"scores-{folder}{'-greedy' * greedy}.json"
-        if not kept.exists():
-            with closing(registry.load(url or config.env, config.env_options)) as env:
-                agent = model.agent(config, env.prompt, env.action_format, self.run.path / folder, greedy=greedy)
-                entries = evaluation_problems(env, "test", config.levels, config.task, _PROBLEMS, config.seed)
-                episodes = rollout.play(env, agent, entries, max_turns=config.max_turns)
-            kept.write_text(json.dumps([episode.record() for episode in episodes]))
-        return json.loads(kept.read_text())
+Record = dict[str, Any]
 
 
-def by_cell(records: Records, *keys: str) -> dict[tuple[Any, ...], float]:
-    """Fix rates for each value of `keys`, in which every task at every level weighs the same."""
-    cells: dict[tuple[Any, ...], dict[tuple[str, int], list[bool]]] = {}
-    for record in records:
-        problem = record["problem"]
-        cell = cells.setdefault(tuple(problem[key] for key in keys), {})
-        cell.setdefault((problem["task"], problem["level"]), []).append(bool(record["fixed"]))
-    return {key: fmean(map(fmean, cell.values())) for key, cell in sorted(cells.items())}
+def trained(path: Path, most_minutes: float = 10, **settings: Any) -> tuple[Run, list[bool]]:
+    """A finished run, and whether it kept to its time."""
+    run = Run(path) if path.exists() else control.start(make_config(settings), path.parent, out=path)
+    forecasts = []
+    while (status := run.status).live:
+        forecasts.append((status.elapsed_seconds, remaining_seconds(run) or 0.0))
+        time.sleep(2)
+    if status.state != "finished" or not run.results:
+        sys.exit(f"{path} is {status.state}. {status.error or ''} Delete it to start again.")
+    warm, grpo = run.training_seconds()
+    print(f"\n== {path.name}: warm start {warm:.0f} s, GRPO {grpo:.0f} s in {len(run.steps())} steps")
+    print(run.results["verdict"], flush=True)
+    met = [judge("Minutes in all", status.elapsed_seconds / 60, most=most_minutes)]
+    # In the last minute a quarter is only a few seconds.
+    errors = [
+        abs(left / (status.elapsed_seconds - now) - 1)
+        for now, left in forecasts
+        if 60 < now < status.elapsed_seconds - 60
+    ]
+    return run, met + ([judge("Largest error in the time left", max(errors), most=0.25)] if errors else [])
 
 
-def fix_rate(records: Records) -> float:
-    return by_cell(records)[()]
+def records(run: Run, agent: str) -> list[Record]:
+    return [record for entry in run.episodes(agent) if (record := run.episode(entry.offset))]
 
 
-def sysadmin(out: Path, model: ModelProcess) -> list[bool]:
-    met: list[bool] = []
-    pooled: dict[str, list[dict[str, Any]]] = {"warm start": [], "trained": [], "trained, greedy": []}
-    for seed in _SEEDS:
-        model.close()
-        trial = Trial.of(out / f"sysadmin-{seed}", env="sysadmin", seed=seed)
-        scores = trial.score(model, "warm_start"), trial.score(model, "adapter"), trial.score(model, "adapter", True)
-        for (name, records), more in zip(pooled.items(), scores, strict=True):
-            records += more
-            print(f"  {name}: {fix_rate(more):.3f}")
-        warm, grpo = trial.run.training_seconds()
-        met += [trial.in_time(), judge("The warm start's share of training", warm / (warm + grpo), 0.25)]
-        met.append(judge("Fixed", fix_rate(scores[1]), 0.70))
-    print("\nPooled:", " | ".join(pooled))
-    for keys in ((), ("level",), ("task",)):
-        tables = [by_cell(records, *keys) for records in pooled.values()]
-        for key in tables[0]:
-            print(f"  {', '.join(map(str, key)) or 'all':20}", " | ".join(f"{table[key]:.3f}" for table in tables))
-    # The seeds share their problems, so each problem counts once, with its mean over the seeds.
-    before, after = (
-        [fmean(bool(record["fixed"]) for record in pooled[name][at::_PROBLEMS]) for at in range(_PROBLEMS)]
-        for name in ("warm start", "trained")
-    )
-    gain = paired(before, after)
-    print(f"GRPO's gain by problem: {gain.delta:.3f}, 95% interval {gain.low:.3f} to {gain.high:.3f}")
-    weighted = fix_rate(pooled["trained"]) - fix_rate(pooled["warm start"])
-    return [*met, judge("GRPO's gain", weighted, 0.10), judge("The interval's lower end", gain.low, 1e-9)]
+def rewards_of(agent: Agent, env: Environment, run: Run, played: Sequence[Record]) -> list[float]:
+    entries = [(Problem(**record["problem"]), key_of(record["group"])) for record in played]
+    return [episode.reward or 0.0 for episode in rollout.play(env, agent, entries, max_turns=run.config.max_turns)]
 
 
-def imitation(out: Path, model: ModelProcess) -> list[bool]:
-    rival = Trial.of(out / "sysadmin-0", env="sysadmin")
-    warm, grpo = rival.run.training_seconds()
-    steps = round(rival.run.config.warm_start_steps * (warm + grpo) / warm)
-    trial = Trial.of(out / "imitation", env="sysadmin", warm_start_steps=steps, steps=0, eval_episodes=0)
-    print(f"{steps} supervised steps and no GRPO: {fix_rate(trial.score(model, 'adapter')):.3f} fixed")
-    print(f"The quick preset: {fix_rate(rival.score(model, 'adapter')):.3f} fixed")
-    return []
+def above(name: str, rival: Sequence[float], own: Sequence[float]) -> bool:
+    gain = paired(rival, own)
+    scores = f"{fmean(own):.3f} against {fmean(rival):.3f} for {name}"
+    print(f"{len(own)} test problems: {scores} (95% interval of the gain: {gain.low:+.3f} to {gain.high:+.3f})")
+    return judge(f"The interval's lower end, over {name}", gain.low, 1e-9)
+
+
+def best_constant(env: Environment, run: Run, played: Sequence[Record]) -> list[float]:
+    """The run's own, or a listed action that does better on these very test problems."""
+    replies = [record["turns"][0]["reply"] for record in records(run, "baseline:constant")[:1]]
+    replies += map(env.action_format.render, list_actions(env.action_format, run.config.fixed_fields) or ())
+    return max((rewards_of(ConstantAgent(reply), env, run, played) for reply in dict.fromkeys(replies)), key=fmean)
+
+
+def halfway(run: Run, env: Environment, best: float | None) -> list[bool]:
+    played = [record for record in records(run, "trained_model") if record["reward"] is not None]
+    own, constant = [record["reward"] for record in played], best_constant(env, run, played)
+    if best is None:
+        best = fmean(rewards_of(rollout.ScriptedAgent(env.scripts["expert"]), env, run, played))
+    share = (fmean(own) - fmean(constant)) / (best - fmean(constant))
+    return [above("the best constant", constant, own), judge(f"Share of the way to {best:.3f}", share, 0.5)]
+
+
+def with_best_known(out: Path, name: str, spec: str, best: float | None) -> list[bool]:
+    run, met = trained(out / name, env=spec)
+    with closing(registry.load(spec)) as env:
+        return met + halfway(run, env, best)
 
 
 @contextmanager
-def serving(name: str) -> Iterator[str]:
-    command = [sys.executable, "-m", "gymdeck", "serve", name, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+def serving(*command: str) -> Iterator[str]:
+    with subprocess.Popen([sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
             yield next(word for line in server.stdout for word in line.split() if word.startswith("http://"))
@@ -141,60 +123,91 @@ def serving(name: str) -> Iterator[str]:
             server.terminate()
 
 
-def served(out: Path, model: ModelProcess) -> list[bool]:
-    with serving("sysadmin") as url:
-        trial = Trial.of(out / "served", env=url)
-        print(trial.run.results["verdict"] if trial.run.results else "")
-        print(f"Greedy: {fix_rate(trial.score(model, 'adapter', True, url)):.3f} fixed")
-        return [trial.in_time(), judge("Fixed", fix_rate(trial.score(model, "adapter", url=url)), 0.50)]
-
-
-def payments(out: Path, model: ModelProcess) -> list[bool]:
+def payments(out: Path) -> list[bool]:
+    with serving("gymdeck", "serve", "payments", "--port", "0") as url:
+        run, met = trained(out / "payments", env=url, levels=[1])
     with closing(registry.load("payments")) as env:
-        entries = evaluation_problems(env, "test", [0], None, _PROBLEMS, 0)
+        return met + halfway(run, env, None)
 
-        def reward(script: Any) -> float:
-            episodes: list[Episode] = rollout.play(env, rollout.ScriptedAgent(script), entries)
-            return fmean(episode.reward or 0.0 for episode in episodes)
 
-        constants = [
-            json.dumps({"gateway": gateway, "fraud_decision": decision, "retry_strategy": retry})
-            for gateway, decision, retry in itertools.product(range(3), range(4), range(2))
+def built_in(out: Path, name: str) -> list[bool]:
+    run, met = trained(out / name, env=name)
+    played = records(run, "trained_model")
+    own = [record["reward"] for record in played]
+    with closing(registry.load(name, run.config.env_options)) as env:
+        chance = rewards_of(rollout.ScriptedAgent(env.scripts["random"]), env, run, played)
+        return [*met, above("random", chance, own), above("the best constant", best_constant(env, run, played), own)]
+
+
+def sysadmin_scores(run: Run, test_set: str | None = None) -> tuple[list[float], float]:
+    """The greedy fix rate at each level, and the share of episodes that destroyed something."""
+    kept = run.path / f".scores-{test_set}.json"
+    if not kept.exists():
+        request = Request([str(run.path)], _SYSADMIN_PROBLEMS, test_set=test_set, greedy=True, baselines=False)
+        with closing(registry.load("sysadmin")) as env:
+            kept.write_text(json.dumps([episode.record() for episode in evaluate(env, request).played[str(run.path)]]))
+    played = json.loads(kept.read_text())
+    rates = [fmean(bool(one["fixed"]) for one in played if one["problem"]["level"] == level) for level in range(4)]
+    print(f"Fixed by level, {test_set or 'pinned problems'}: {', '.join(f'{rate:.0%}' for rate in rates)}")
+    return rates, fmean(one["reason"] == "destroyed" for one in played)
+
+
+def sysadmin(out: Path, seeds: Sequence[int] = (0, 1)) -> list[bool]:
+    met = []
+    for seed in seeds:
+        run, in_time = trained(out / f"sysadmin-{seed}", env="sysadmin", seed=seed)
+        rates, destroyed = sysadmin_scores(run)
+        met += [
+            *in_time,
+            judge("Fixed, all levels", fmean(rates), 0.75),
+            judge("Levels 0 and 1", fmean(rates[:2]), 0.8),
         ]
-        constant = max(reward(lambda seen, rng, reply=reply: reply) for reply in constants)
-        expert = reward(env.scripts["expert"])
-    print(f"Mean reward: best constant {constant:.3f}, expert {expert:.3f}")
-    met: list[bool] = []
-    for seed in _SEEDS:
-        model.close()
-        with serving("payments") as url:
-            trial = Trial.of(out / f"payments-{seed}", env=url, levels=[0], seed=seed)
-            warm, trained, greedy = (
-                fmean(record["reward"] for record in trial.score(model, *weights, url))
-                for weights in (("warm_start", False), ("adapter", False), ("adapter", True))
-            )
-        print(f"  warm start {warm:.3f}, trained {trained:.3f}, greedy {greedy:.3f}")
-        share = (trained - constant) / (expert - constant)
-        met += [trial.in_time(), judge("Share of the way from the best constant to the expert", share, 0.5)]
+        met.append(judge("Destroyed something", destroyed, most=0.0199))
+        sysadmin_scores(run, "new-styles")
     return met
 
 
-def other(out: Path, env: str) -> list[bool]:
-    trial = Trial.of(out / (env if env in registry.BUILT_IN else f"other-{key_of(env) % 10_000}"), env=env)
-    print((trial.run.path / "metrics" / "results.md").read_text())
-    return [trial.in_time()]
+def imitation(out: Path) -> list[bool]:
+    run, _ = trained(out / "imitation", env="sysadmin", minutes=10, steps=0)
+    print(f"Imitation alone: {fmean(sysadmin_scores(run)[0]):.1%} fixed")
+    return []
+
+
+def slow(out: Path) -> list[bool]:
+    with serving("benchmarks.slow_server") as url:
+        run, met = trained(out / "slow", most_minutes=11, env=url)
+    print((run.path / "metrics" / "results.md").read_text())
+    return [*met[:1], judge("Requests", run.decisions()[-1].requests, most=run.config.max_requests)]
 
 
 def main() -> int:
-    cases = {"sysadmin": sysadmin, "imitation": imitation, "served": served, "payments": payments}
+    cases: dict[str, Callable[[Path], list[bool]]] = {
+        **{
+            name: partial(with_best_known, name=name, spec=spec, best=best)
+            for name, (spec, best) in _BEST_KNOWN.items()
+        },
+        "payments": payments,
+        **{name: partial(built_in, name=name) for name in ("debugger", "authz", "api-testing")},
+        "sysadmin": sysadmin,
+        "imitation": imitation,
+        "slow": slow,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(cases))
     parser.add_argument("--out", type=Path, default=Path("runs"))
+    parser.add_argument(
+        "--best", type=float, help="The best known reward of another environment. Default: its expert's"
+    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1], help="For sysadmin")
     args = parser.parse_args()
+    cases["sysadmin"] = partial(sysadmin, seeds=args.seeds)
     met, out = list[bool](), args.out.absolute()
     for case in args.cases:
-        with closing(ModelProcess()) as model:
-            met += cases[case](out, model) if case in cases else other(out, case)
+        met += (
+            cases[case](out)
+            if case in cases
+            else with_best_known(out, f"other-{key_of(case) % 10_000}", case, args.best)
+        )
     return 0 if all(met) else 1
 
 

@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 def commands(*names):
     lines = [line for page in PAGES for line in page.read_text().replace("\\\n", " ").splitlines()]
     found = [shlex.split(line.removeprefix("$ "), comments=True) for line in lines if re.match(r"(\$ )?gymdeck ", line)]
-    return [shlex.join(words[1:]) for words in found if words[1] in names and "URL" not in words]
+    return [shlex.join(words[1:]) for words in found if words[1] in names and not {"URL", "RUN"} & set(words)]
 
 
 def anchors(page):
@@ -31,6 +31,7 @@ def anchors(page):
 def project(tmp_path, monkeypatch):
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "own-environment.md").read_text(), re.DOTALL)
     (tmp_path / "guess.py").write_text(example[1])
+    (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
     monkeypatch.chdir(tmp_path)
 
 

@@ -1,51 +1,70 @@
 """A run from start to end: check, baselines, base model, warm start, GRPO, evaluation, report.
 
-Each phase is marked complete in the run folder, and a resumed run passes over those.
+Each phase is marked complete in the run folder, and a resumed run passes over those. The shares of the budget that the
+phases get are all here.
 """
 
 from __future__ import annotations
 
 import logging
+import math
 import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 
 import transformers
 
+from envs.core import Environment
 from envs.errors import GymdeckError
-from training import preflight, publish, report
-from training.config.resolve import changed
-from training.job import Job
+from training import preflight, publish, rehearsal
+from training.config import warm_start_seconds
+from training.config.resolve import changed, resolve
+from training.job import Job, validation
+from training.job.baselines import score_baselines
+from training.job.budget import Budget
+from training.job.survey import survey
+from training.job.testing import allowance_for_test, score, scored_count, share_for_test, write_report
+from training.job.validation import Point, Validator
 from training.machine import footprint
 from training.policy import loading
+from training.policy.adapter_files import holds_adapter
 from training.policy.engine import Engine
 from training.publish.tracking import tracking
 from training.rl import trainer
-from training.rollout import Agent, ScriptedAgent
-from training.rollout.problems import evaluation_problems
+from training.rl.sizing import fit_groups
 from training.runs import RunWriter
 from training.runs.records import Phase
-from training.warm_start.phase import warm_start, warn_if_no_signal
+from training.warm_start.choosing import first_weights, own_copy
+from training.warm_start.phase import WORTH_A_TRIAL, warm_start
+from training.warm_start.signal import warn_if_no_signal
 from training.workers.ranks import Ranks
 
 _log = logging.getLogger(__name__)
 
+_BASELINES, _BASE_TEST, _TEST, _FURTHER_TEST = 0.015, 0.025, 0.055, 0.025
+"""Shares of the whole budget."""
+_WARM_START = 0.7
+"""Of what is left for training. It leaves GRPO more than a quarter."""
+_FIRST_BASELINE_EPISODES = 64
 _LONG_WAIT = "long_wait"
 _SLOW_TOKENS = 20_000
-"""That a test may sample, before it takes some minutes on a CPU."""
+"""Above this many sampled tokens, an evaluation takes minutes on a CPU."""
 
 
 def run(writer: RunWriter, credential: str | None = None) -> None:
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     transformers.logging.disable_progress_bar()
     _log_to_output(writer.writes)
+    rehearsal.require_device(writer.config)
     ranks = Ranks()
     with closing(preflight.prepare(writer, ranks, credential)) as env, tracking(writer):
-        _train(Job(writer, env, _load(writer), ranks))
+        engine = _load(writer, env)
+        job = Job(writer, env, engine, ranks, Budget(writer, env, ranks))
+        rehearsal.rehearse(job)
+        _Phases(job).run()
         writer.begin("report")
-        ranks.first(lambda: report.write(writer, final=True))
+        write_report(job, final=True)
         writer.complete("report")
     if writer.writes and writer.config.push_to:
         _push(writer, writer.config.push_to)
@@ -60,7 +79,7 @@ def _log_to_output(verbose: bool) -> None:
     logger.setLevel(logging.INFO if verbose else logging.WARNING)
 
 
-def _load(writer: RunWriter) -> Engine:
+def _load(writer: RunWriter, env: Environment) -> Engine:
     writer.begin("load")
     config = writer.config
     fit = footprint.fit(config)
@@ -72,11 +91,14 @@ def _load(writer: RunWriter) -> Engine:
         four_bit=config.load_in_4bit,
         full_finetune=config.full_finetune,
         progress=_log.info,
+        adapter_like=first if (first := first_weights(env, config, writer.path)) and holds_adapter(first) else None,
     )
     checkpointing = fit.tight if config.activation_checkpointing is None else config.activation_checkpointing
     engine = Engine(
         loading.for_training(policy, config), config.engine, config.token_budget, config.drafts, checkpointing
     )
+    if policy.chat().thinks and writer.run.asked.max_new_tokens is None:  # Its template always opens a thinking block.
+        config = resolve(changed(config, {"max_new_tokens": None}), env, thinks=True)
     writer.update_config(changed(config, {"precision": policy.precision}))
     if engine.fallback:
         writer.notice("plain_engine", engine.fallback)
@@ -85,77 +107,132 @@ def _load(writer: RunWriter) -> Engine:
     return engine
 
 
-def _train(job: Job) -> None:
-    writer, config, policy = job.writer, job.config, job.engine.policy
-    warm, final = writer.path / "warm_start", writer.path / "adapter"
+class _Phases:
+    def __init__(self, job: Job) -> None:
+        self._job, self._writer = job, job.writer
+        self._survey = survey(job)
+        self._validator = Validator(job, self._survey)
+        self._warm, self._final = job.writer.path / "warm_start", job.writer.path / "adapter"
 
-    def phase(name: Phase, work: Callable[[], Any]) -> None:
+    def run(self) -> None:
+        job, writer = self._job, self._writer
+        self._phase("baselines", self._baselines)
+        self._phase("base_model", self._base_model)
+        # The weights are as loaded until the first unfinished phase, which needs those that its forerunner left.
+        warm, final = job.ranks.first(
+            lambda: [writer.completed("warm_start") and self._warm.is_dir(), writer.completed("grpo")]
+        )
+        if warm or final:
+            job.take_weights(self._final if final else self._warm)
+        elif job.config.from_run:
+            job.take_weights(own_copy(writer.path, "from_run", job.config.from_run))
+        self._phase("warm_start", self._warm_start)
+        self._phase("grpo", self._grpo)
+        self._validator.forget()
+        self._phase("evaluate", self._evaluate)
+
+    def _phase(self, name: Phase, work: Callable[[], None]) -> None:
+        job, writer = self._job, self._writer
         if not job.ranks.first(lambda: writer.completed(name)):
             job.ranks.each(writer.raise_if_stopped)
-            work()
+            if job.config.eval_episodes or name in ("warm_start", "grpo"):
+                work()
             writer.complete(name)
 
-    def baselines() -> None:
-        for name, script in job.env.scripts.items():
-            _score(job, "baselines", f"baseline:{name}", ScriptedAgent(script))
+    def _test(self, key: str, share: float, most: int | None = None, seed_offset: int = 0) -> None:
+        job = self._job
+        if job.config.eval_episodes:
+            score(job, self._survey, key, allowance_for_test(job, key, share), most=most, seed_offset=seed_offset)
+            write_report(job)
 
-    def base_model() -> None:
-        _warn_of_a_long_wait(job)
-        _score(job, "base_model", "base_model")
-        writer.withdraw_notice(_LONG_WAIT)
+    def _baselines(self) -> None:
+        config = self._job.config
+        self._writer.begin("baselines")
+        most = _FIRST_BASELINE_EPISODES if config.fit_to_minutes else config.eval_episodes
+        score_baselines(self._job, self._survey, "at first", _BASELINES, most)
+        write_report(self._job)
 
-    def warm_up() -> None:
-        if (config.warm_start_steps or config.warm_start == "adapter") and warm_start(job):
-            job.ranks.first(lambda: policy.save(warm))
-            _score(job, "warm_start", "warm_start_model")
-        warn_if_no_signal(job)
+    def _base_model(self) -> None:
+        self._writer.begin("base_model")
+        _warn_of_a_long_wait(self._job)
+        self._test("base_model", _BASE_TEST)
+        self._point("base_model")
+        self._writer.withdraw_notice(_LONG_WAIT)
 
-    def grpo() -> None:
+    def _point(self, phase: validation.Phase) -> Point | None:
+        """The validation point of the weights before any training. It is measured only once."""
+        budget, name = self._job.budget, f"first point of {phase}"
+        point = None
+        if not budget.has_decided(name):
+            self._writer.rewind_validation(phase, -1)
+            point = self._validator.measure(phase, 0)
+        stored = budget.decide(name, lambda: point and vars(point))
+        return Point(**stored) if stored else None
+
+    def _warm_start(self) -> None:
+        job, config = self._job, self._job.config
+        if config.from_run:
+            self._writer.begin("warm_start")
+            self._test("baseline:earlier_run", _TEST)
+        start = self._point("warm_start" if config.from_run else "base_model") if config.eval_episodes else None
+        if config.warm_start_steps or first_weights(job.env, config, self._writer.path, of_warm_start=True):
+            keeping = self._share_for_the_end() + self._share_for_a_test() * bool(config.steps)
+            share = _WARM_START if config.steps else 1.0
+            allowance = job.budget.rest("warm start", share, keeping, warm_start_seconds(config))
+            if warm_start(job, self._survey, self._validator, allowance, start):
+                job.ranks.first(lambda: job.engine.policy.save(self._warm))
+                # An earlier attempt's episodes are dropped, since a server may have led it to other weights.
+                self._writer.rewind("warm_start_model")
+                self._test("warm_start_model", _TEST if config.steps else _BASE_TEST)
+        if config.steps >= WORTH_A_TRIAL and not config.minutes:
+            warn_if_no_signal(job)
+
+    def _grpo(self) -> None:
+        job, config = self._job, self._job.config
         if config.steps:
-            trainer.train(job)
-        job.ranks.first(lambda: policy.save(final))
+            left = 60 * (config.train_minutes or math.inf) - job.ranks.first(self._writer.run.training_seconds)[0]
+            allowance = job.budget.rest("grpo", 1.0, self._share_for_the_end(), left)
+            if fit_groups(job, self._survey, allowance, self._validator.seconds_an_episode()):
+                trainer.train(job, allowance, self._validator)
+        job.ranks.first(lambda: job.engine.policy.save(self._final))
 
-    # The weights are as loaded until the first unfinished phase, which needs those that its forerunner left.
-    done = job.ranks.first(lambda: [writer.completed("warm_start") and warm.is_dir(), writer.completed("grpo")])
-    if any(done):
-        policy.take_weights(final if done[1] else warm)
-        job.engine.weights_changed()
-    phase("baselines", baselines)
-    phase("base_model", base_model)
-    phase("warm_start", warm_up)
-    phase("grpo", grpo)
-    phase("evaluate", lambda: _score(job, "evaluate", "trained_model"))
+    def _evaluate(self) -> None:
+        job, config = self._job, self._job.config
+        self._writer.begin("evaluate")
+        # Under a time limit, as many problems as the warm-started model had, so that every one makes a pair.
+        paired = config.fit_to_minutes and config.steps and scored_count(job, "warm_start_model")
+        self._test("trained_model", _TEST * (1.5 if paired else 1), paired or None)
+        count = scored_count(job, "trained_model")
+        if config.fit_to_minutes and count:
+            score_baselines(job, self._survey, "at last", _BASELINES, count)
+        for name, offset in job.env.test_sets.items():
+            self._test(f"trained_model@{name}", _FURTHER_TEST, count or None, offset)
+
+    def _share_for_a_test(self) -> float:
+        """Its usual share, or what a single episode takes if that is more."""
+        job, budget = self._job, self._job.budget
+        if not job.config.eval_episodes:
+            return 0.0
+        one = max(self._validator.seconds_an_episode() / budget.seconds, self._survey.requests / budget.max_requests)
+        return max(share_for_test(job, _TEST), min(1.2 * one, 0.25))
+
+    def _share_for_the_end(self) -> float:
+        job = self._job
+        further = share_for_test(job, _FURTHER_TEST) * len(job.env.test_sets)
+        return self._share_for_a_test() + (validation.SHARE + _BASELINES + further) * bool(job.config.eval_episodes)
 
 
 def _warn_of_a_long_wait(job: Job) -> None:
     config = job.config
     tokens = config.eval_episodes * (config.max_turns or 1) * (config.max_new_tokens or 1)
-    if job.engine.policy.device.type == "cpu" and job.env.action_format.schema is None and tokens > _SLOW_TOKENS:
+    on_cpu, free_text = job.engine.policy.device.type == "cpu", job.env.action_format.schema is None
+    if on_cpu and free_text and tokens > _SLOW_TOKENS and not config.minutes:
         job.writer.notice(
             _LONG_WAIT,
             f"An untrained model tends to use all {config.max_turns} turns of {config.max_new_tokens} tokens, so on a "
             "CPU scoring it can take longer than training it. If the task needs less, stop, and lower max_turns or "
-            "max_new_tokens.",
+            "max_new_tokens. Or set minutes, which bounds every phase.",
         )
-
-
-def _score(job: Job, phase: Phase, key: str, agent: Agent | None = None) -> None:
-    """Play the test problems, with the model as it is now unless an agent is given."""
-    writer, config = job.writer, job.config
-    if not config.eval_episodes:
-        return
-    entries = evaluation_problems(job.env, "test", config.levels, config.task, config.eval_episodes, config.seed)
-    if phase != "warm_start":
-        writer.begin(phase, len(entries))
-    if agent is None:
-        job.engine.restore(None)
-        agent = job.agent(greedy=config.eval_greedy)
-    episodes = job.play_shared(agent, entries, None if phase == "warm_start" else writer.progress)
-    if all(episode.reward is None for episode in episodes):
-        raise GymdeckError(f"No test episode could be scored. {episodes[0].error}")
-    writer.rewind(key)
-    writer.add_episodes(key, None, enumerate(episodes))
-    job.ranks.first(lambda: report.write(writer))
 
 
 def _push(writer: RunWriter, repo: str) -> None:

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import logging
+import math
 from functools import partial
 from pathlib import Path
 
 from envs import registry
 from envs.check import check
+from envs.check.conclusions import SECONDS
 from envs.core import Environment
 from envs.errors import BadInput
 from envs.serve.wire import describe_format
 from training import publish
 from training.config import RunConfig
-from training.config.resolve import changed, resolve
-from training.policy.loading import adapter_settings
+from training.config.presets import make_config
+from training.config.resolve import changed, resolve, usable_levels
+from training.evaluation.limits import expert_obstacle
+from training.policy.adapter_files import adapter_base, adapter_settings, holds_adapter
 from training.rollout.curriculum import Curriculum
 from training.rollout.problems import caveats
 from training.runs import RunWriter
-from training.runs.weights import weights_of
-from training.warm_start.sources import choose
+from training.warm_start.choosing import choose, first_weights, keep_copy
+from training.warm_start.sources import read_once
 from training.workers.ranks import Ranks
 
 _log = logging.getLogger(__name__)
+
+_SHARE_FOR_THE_CHECK = 0.1
 
 
 def prepare(writer: RunWriter, ranks: Ranks, credential: str | None) -> Environment:
@@ -47,7 +53,9 @@ def prepare(writer: RunWriter, ranks: Ranks, credential: str | None) -> Environm
         for rank in range(ranks.count):  # In turn: finding out how many sessions a server has needs it to oneself.
             ranks.each(partial(connect, rank))
         env = opened[0]
-        writer.update_config(_resolved(config, env))
+        _hold_to_the_first_attempt(writer, env)
+        ranks.first(lambda: _keep_inputs(writer, env))
+        writer.update_config(_resolved(writer, env))
         ranks.first(lambda: None if writer.completed("check") else _describe(writer, env))
     except BaseException:
         for env in opened:
@@ -67,18 +75,68 @@ def _check_sessions(env: Environment, processes: int) -> None:
         )
 
 
-def _resolved(config: RunConfig, env: Environment) -> RunConfig:
-    config = resolve(config, env)
-    if config.warm_start_steps or config.warm_start == "adapter":
-        source, origin = choose(env, config)
-        if source == "adapter":
-            config = changed(config, adapter_settings(weights_of(Path(str(origin)))))
+def _hold_to_the_first_attempt(writer: RunWriter, env: Environment) -> None:
+    """On a resume, refuses a server that has changed, and scores episodes as before, whatever probing found today."""
+    stored = writer.run.environment
+    if not stored or not env.remote:
+        return
+    if stored.get("source_hash") and env.source_hash and stored["source_hash"] != env.source_hash:
+        raise BadInput(
+            "The server's tasks, actions or problems have changed since this run began, so its curves and scores would "
+            f"mix two environments. Start a new run, or go on anyway: gymdeck resume {writer.path} --env-changed"
+        )
+    env.invalid_reward, env.returns = (
+        stored.get("invalid_reward", env.invalid_reward),
+        stored.get("returns", env.returns),
+    )
+
+
+def _keep_inputs(writer: RunWriter, env: Environment) -> None:
+    config = writer.config
+    if config.from_run:
+        keep_copy(writer.path, "from_run", config.from_run)
+    if config.warm_start_from and choose(env, config, writer.path)[0] in ("adapter", "sft", "dpo"):
+        keep_copy(writer.path, "warm_start", config.warm_start_from)
+
+
+def _resolved(writer: RunWriter, env: Environment) -> RunConfig:
+    config = resolve(writer.config, env)
+    if writer.config.levels is None and config.levels != usable_levels(env, None, config.task, "train"):
+        levels = ", ".join(map(str, config.levels or ()))
+        writer.notice(
+            "levels", f"The environment advises level {levels} for a quick run. For others, list them in levels."
+        )
     Curriculum(env, config)
+    source, origin = choose(env, config, writer.path)
+    if source in ("sft", "dpo") and not writer.completed("warm_start"):
+        read_once(Path(str(origin)), source, env.action_format)
+    if config.warm_start_from and source != "adapter" and not config.warm_start_steps:
+        writer.notice("warm_start_unused", "warm_start_from is not used, because warm_start_steps is 0.")
+    if (weights := first_weights(env, config, writer.path)) and holds_adapter(weights):
+        config = _shaped_like(writer, config, weights)
     return config
 
 
+def _shaped_like(writer: RunWriter, config: RunConfig, adapter: Path) -> RunConfig:
+    """An adapter brings its own shape, and its base model where none was chosen."""
+    own, asked, defaults = adapter_settings(adapter), writer.run.asked, make_config({"preset": config.preset})
+    if asked.model == defaults.model and adapter_base(adapter) not in ("", asked.model):
+        own["model"] = adapter_base(adapter)
+        writer.notice("adapter_model", f"The model is {Path(own['model']).name}, on which the adapter was trained.")
+    replaced = [name for name in own if getattr(asked, name) not in (own[name], getattr(defaults, name))]
+    if replaced:
+        values = ", ".join(f"{name} is {own[name]}" for name in replaced)
+        writer.notice("adapter_settings", f"The adapter keeps its own shape, whatever was given: {values}.")
+    return changed(config, own)
+
+
 def _describe(writer: RunWriter, env: Environment) -> None:
-    config, checked = writer.config, check(env)
+    config = writer.config
+    seconds = min(SECONDS, 60 * (config.minutes or math.inf) * _SHARE_FOR_THE_CHECK)
+    checked = check(env, max(seconds, 5), _log.info, writer.raise_if_stopped, config.max_context)
+    lengths = config.max_turns or env.max_turns, config.max_observation_chars, config.max_new_tokens
+    if obstacle := expert_obstacle(env, config.levels, config.task, *lengths):
+        writer.notice("limits", obstacle)
     for warning in checked.warnings:
         writer.notice(warning.code, f"From the check before training: {warning.message}")
     description = {
@@ -90,6 +148,8 @@ def _describe(writer: RunWriter, env: Environment) -> None:
         "examples": _examples(env),
         "caveats": caveats(env, config.levels, config.task),
         "source_hash": env.source_hash,
+        "invalid_reward": env.invalid_reward,
+        "returns": env.returns,
         "check": checked.model_dump(mode="json"),
     }
     writer.write_json("environment.json", description)

@@ -52,13 +52,13 @@ def test_every_built_in_trains(tiny_model, tmp_path, name, how):
     assert [(row.step, row.episodes, row.unscored) for row in run.steps()] == [(1, 4, 0), (2, 4, 0)]
     assert run.adapter and run.environment["check"]["warnings"] == []
     assert any(value.any() for name, value in weights(run.path).items() if "lora_B" in name)  # These start at zero.
-    borrowed = "borrow" if name == "sysadmin" else "explore"
+    borrowed = {"sysadmin": "borrow", "payments": "search"}.get(name, "explore")
     assert run.warm_start()[0].source == ("expert" if how == "in process" else borrowed)
 
 
 def test_quick_takes_a_served_environments_own_lengths_on_the_levels_they_suit():
     with served(registry.load("sysadmin")) as url, closing(registry.load(url)) as env:
-        for given, expected in [({}, (2, 32)), ({"levels": [1, 3]}, (8, 64)), ({"preset": "gpu"}, (8, 64))]:
+        for given, expected in [({}, (8, 40)), ({"levels": [1, 2]}, (4, 40)), ({"preset": "gpu"}, (8, 64))]:
             config = resolve(make_config({"env": url, **given}), env)
             assert (config.max_turns, config.max_new_tokens) == expected
 
@@ -132,12 +132,12 @@ def test_a_restart_mid_episode_puts_no_wrong_reward_in_the_run_and_a_lasting_out
     assert turns(run.path) == turns(expected.path)
 
 
-def stop_at(writer, call, monkeypatch):
-    """Ask for a stop in the middle of the sampler's `call`th batch."""
+def stop_at(writer, phase, call, monkeypatch):
+    """Ask for a stop in the middle of the sampler's `call`th batch of a phase."""
     sample, calls = Engine.sample, []
 
     def stopping(engine, cursors):
-        calls.append(cursors)
+        calls.extend([cursors] * (writer.status.phase == phase))
         if len(calls) == call:
             writer.request_stop()
         sample(engine, cursors)
@@ -148,9 +148,11 @@ def stop_at(writer, call, monkeypatch):
     monkeypatch.undo()
 
 
-@pytest.mark.parametrize("more", [{}, {"beta": 0.1, "flat_retries": 1}, {"full_finetune": True, "beta": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    "more", [{}, {"beta": 0.1, "flat_retries": 1, "max_kl": 1e-4}, {"full_finetune": True, "beta": 0.1}], ids=str
+)
 def test_a_stopped_run_resumes_to_the_same_weights(tiny_model, tmp_path, monkeypatch, more):
-    settings = {"env": sides(tmp_path), "steps": 8, "group_size": 4, "warm_start": "explore", "warm_start_steps": 2}
+    settings = {"env": sides(tmp_path), "steps": 10, "group_size": 4, "warm_start": "explore", "warm_start_steps": 2}
     settings |= {
         "eval_episodes": 4,
         "learning_rate": 1e-3,
@@ -161,16 +163,16 @@ def test_a_stopped_run_resumes_to_the_same_weights(tiny_model, tmp_path, monkeyp
     }
     whole = train(tmp_path / "whole", tiny_model, **settings)
     path = prepared(tmp_path / "broken", tiny_model, **settings).path
-    stop_at(RunWriter(path), 2, monkeypatch)
-    assert Run(path).stored_status.phase == "warm_start"
-    for call in (7, 2):
-        stop_at(RunWriter(path), call, monkeypatch)
-        assert 0 < max(Run(path).checkpoints) == len(Run(path).steps()) < 8
+    for phase, call in (("base_model", 2), ("warm_start", 2), ("grpo", 3), ("grpo", 2), ("evaluate", 1)):
+        stop_at(RunWriter(path), phase, call, monkeypatch)
+        assert phase != "grpo" or 0 < max(Run(path).checkpoints) == len(Run(path).steps()) < 10
     pipeline.run(RunWriter(path))
 
     expected = weights(whole.path)
     assert all(torch.equal(value, expected[name]) for name, value in weights(path).items())
     assert rows(path) == rows(whole.path)
+    curves = [[(row.phase, row.step, row.reward) for row in run.validation()] for run in (Run(path), whole)]
+    assert curves[0] == curves[1] and len(curves[0]) == 5
     assert [(at.step, at.level) for at in Run(path).steps()] == [(at.step, at.level) for at in whole.steps()]
     # TRL shuffles the rows, so the loss that it logs is summed in another order. The gradient is not.
     assert [at.loss for at in Run(path).steps()] == pytest.approx([at.loss for at in whole.steps()], abs=1e-6)
@@ -214,9 +216,12 @@ def test_a_time_limit_ends_both_phases_early_and_the_run_finishes(tiny_model, tm
     settings = {"steps": 100_000, "warm_start": "explore", "warm_start_steps": 100_000, "train_minutes": 0.05}
     run = train(tmp_path / "run", tiny_model, env=sides(tmp_path), **settings)
     warm, steps = run.warm_start(), run.steps()
-    assert run.adapter and warm[-1].validation_reward is not None
-    assert sum(row.seconds for row in warm[:-1]) < 2
-    assert len(steps) == 1 or sum(row.seconds for row in (*warm, *steps[:-1])) < 3.5
+    assert run.adapter
+    given = {row.name: row.value for row in run.decisions()}
+    assert given["warm start"][2] == 2 and given["grpo"][2] == pytest.approx(
+        max(1e-3, 3 - sum(row.seconds for row in warm))
+    )
+    assert len(warm) < 100_000 and "train_minutes" in run.notices["cut_short"]
     assert len(steps) == max(run.checkpoints) < run.config.steps == run.asked.steps == 100_000
 
 
@@ -227,7 +232,7 @@ def test_a_long_test_of_the_base_model_is_announced_while_it_lasts(tiny_model, t
         "    def reset(self, seed): return str(seed)\n"
         "    def step(self, action): return {'observation': '', 'reward': len(action) % 2, 'done': True}\n"
     )
-    settings = {"steps": 0, "eval_episodes": 40, "max_turns": turns, "max_new_tokens": 64}
+    settings = {"steps": 0, "eval_episodes": 2, "max_turns": 200 * turns, "max_new_tokens": 16}
     run = train(tmp_path / "run", tiny_model, env=str(tmp_path / "once.py"), **settings)
     assert ("lower max_turns" in capsys.readouterr().out) == warned
     assert "long_wait" not in run.notices and "lower max_turns" not in str(run.results)

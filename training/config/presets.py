@@ -27,7 +27,7 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
         "warm_start_learning_rate": 2e-4,
         "eval_episodes": 256,
         "save_every": 20,
-        "token_budget": 4096,
+        "token_budget": 2048,
     },
 }
 

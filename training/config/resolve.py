@@ -11,7 +11,6 @@ from envs.core import Environment, Split
 from envs.errors import BadInput, unknown
 from training.config.settings import RunConfig, validate
 
-_QUICK_LEVELS = 2
 _THINKING_TOKENS = 1024
 
 
@@ -34,17 +33,21 @@ def changed(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
     return validate(config.model_dump() | dict(changes))
 
 
-def resolve(config: RunConfig, env: Environment) -> RunConfig:
-    """`config` with its levels and lengths filled in, or BadInput. Resolving it again changes nothing."""
+def resolve(config: RunConfig, env: Environment, thinks: bool = False) -> RunConfig:
+    """`config` with its levels and lengths filled in, or BadInput. Resolving it again changes nothing.
+
+    `thinks` says that the model thinks whatever `thinking` is set to, and so needs room for that.
+    """
     levels = usable_levels(env, config.levels, config.task, "train")
     if not levels:
         raise BadInput(f"{env.name} has no train problems for this task and these levels. Choose others.")
     advised = _quick_lengths(env) if config.preset == "quick" else {}
-    if config.levels is None and config.preset == "quick" and config.curriculum != "schedule":
-        levels = tuple(level for level in levels if level in advised) or levels[:_QUICK_LEVELS]
+    # A built-in's own levels are already in the preset, so there a blank means that all of them were asked for.
+    if config.levels is None and config.curriculum != "schedule" and (env.remote or config.task):
+        levels = tuple(level for level in levels if level in advised) or levels
     # Lengths that were sized for the easiest levels are not forced on harder ones.
     turns, tokens = advised[levels[-1]] if set(levels) <= set(advised) else (None, None)
-    tokens = (tokens or env.reply_tokens) + _THINKING_TOKENS * config.thinking
+    tokens = (tokens or env.reply_tokens) + _THINKING_TOKENS * (config.thinking or thinks)
     if tokens >= config.max_context:
         tokens = config.max_context // 2
     lengths = {

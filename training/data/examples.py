@@ -27,7 +27,7 @@ from training.data.messages import Malformed, Message, Unusable
 from training.data.shapes import conversation_of, is_preference
 from training.data.tool_calls import reply_for
 
-__all__ = ["SUFFIXES", "TOO_LONG", "Example", "WarmStartData", "read_data", "read_examples", "source_of"]
+__all__ = ["SUFFIXES", "TOO_LONG", "Example", "WarmStartData", "read_data", "source_of"]
 
 TOO_LONG = "too long for max_context"
 _NOT_NEEDED = "more than the warm start has steps for"
@@ -48,10 +48,6 @@ class Example:
     @property
     def imitate(self) -> tuple[bool, ...]:
         return tuple(index not in self.context for index in range(len(self.transcript.replies)))
-
-    @property
-    def given(self) -> int:
-        return max(self.context, default=-1) + 1
 
 
 class _Examples(Sequence[tuple[Example, ...]]):
@@ -166,10 +162,6 @@ def read_data(path: str | Path, source: str | None = None, action_format: Action
             f"{_SHAPES[data.source]}"
         )
     return data
-
-
-def read_examples(path: Path, source: str) -> list[tuple[Example, ...]]:
-    return list(read_data(path, source).examples)
 
 
 def _example(start: list[Message], continuation: list[Message], action_format: ActionFormat | None) -> Example:

@@ -23,7 +23,7 @@ def estimate_phases(config: RunConfig, test_seconds: float | None = None) -> dic
 
     Episodes cost what sysadmin's do, unless `test_seconds` says how long the base model's test took.
     """
-    accelerator = hardware.accelerator()
+    accelerator = hardware.accelerator(config.device)
     timed_parameters, start_up, example, played, trained = _COSTS[accelerator]
     scale = (footprint.parameters(config.model) or timed_parameters) / timed_parameters
     if accelerator == "cpu":
@@ -45,4 +45,4 @@ def estimate_phases(config: RunConfig, test_seconds: float | None = None) -> dic
 
 
 def estimate_seconds(config: RunConfig) -> float:
-    return sum(estimate_phases(config).values())
+    return min(sum(estimate_phases(config).values()), 60 * (config.minutes or math.inf))

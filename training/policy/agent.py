@@ -1,24 +1,32 @@
-"""A language model as an Agent."""
+"""A language model as an Agent: what it is shown of an episode, and under which grammar it replies."""
 
 from __future__ import annotations
 
+import json
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise
 
-from envs.actions import ActionFormat
-from envs.core import Episode, Reply
+from envs.actions import ActionFormat, narrowed
+from envs.attempt import clip
+from envs.core import Episode, Reply, Transcript
 from envs.tokens import Tokens
 from training.config import RunConfig
 from training.policy.decoding import Cursor, Decoding
 from training.policy.engine import Engine
+from training.policy.fields import with_fixed
 from training.policy.grammar import Grammar, UncompilableSchema
+from training.policy.window import first_turn_shown, latest_observation, shown
 
 _log = logging.getLogger(__name__)
 
 _LEAST_ROOM = 32
-"""With fewer tokens than this left in the context (or than `max_new_tokens`, if less), the episode ends."""
+"""A reply needs this many tokens of the context, or `max_new_tokens` if that is less."""
 _DEFAULT_REPLY_TOKENS = 256
+_SHORTEST_OBSERVATION = 64
 
 
 class ModelAgent:
@@ -34,43 +42,79 @@ class ModelAgent:
         interrupt: Callable[[], None] | None = None,
     ) -> None:
         policy = engine.policy
-        self._engine, self._prompt = engine, prompt
+        self._engine, self._prompt, self._history = engine, prompt, config.history
         self.chat = policy.chat(config.thinking)
         self.max_context = min(config.max_context, policy.max_context or config.max_context)
         self._max_new_tokens = config.max_new_tokens or _DEFAULT_REPLY_TOKENS
         self.seconds = 0.0
         """Spent sampling, so far."""
         self.warning: str | None = None
+        self._schema = action_format.schema and with_fixed(action_format.schema, config.fixed_fields)
         grammar = None
-        if config.grammar and action_format.schema is not None:
+        if config.grammar and self._schema is not None:
             try:
-                grammar = Grammar(action_format.schema, self.chat, policy.vocab_size)
+                grammar = Grammar(self._schema, self.chat, policy.vocab_size)
             except UncompilableSchema as cause:
                 self.warning = f"The action schema cannot be compiled ({cause}), so replies are free text."
                 _log.warning(self.warning)
         self._decoding = Decoding(
             self.chat, action_format.complete, config.temperature, greedy, grammar, on_text, interrupt
         )
+        self._context_of = lru_cache(2048)(self._render)
+        self._decoding_for = lru_cache(256)(self._keeping_to)
 
     def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
         started = time.perf_counter()
-        openings = {at.start.observation for at in episodes if not at.turns}
-        contexts = {text: Tokens(self.chat.opening(self._prompt, text)) for text in openings}
-        cursors = [
-            self._cursor(self._history(at) if at.turns else contexts[at.start.observation], at) for at in episodes
-        ]
+        cursors = [self._cursor(episode) for episode in episodes]
         self._engine.sample([cursor for cursor in cursors if cursor])
         self.seconds += time.perf_counter() - started
         return [cursor.reply() if cursor else None for cursor in cursors]
 
-    def _history(self, episode: Episode) -> Tokens:
-        tokens = episode.turns[-1].reply.tokens
-        if tokens is None:  # Someone else wrote the replies so far.
-            tokens = Tokens(self.chat.demonstration(self._prompt, episode.transcript).ids)
-        return Tokens(self.chat.extend(tokens.ids, episode.last.observation), tokens.choices)
+    def _cursor(self, episode: Episode) -> Cursor | None:
+        legal = episode.last.legal
+        decoding = self._decoding_for(json.dumps(dict(legal))) if legal and self._decoding.grammar else self._decoding
+        for context in self._contexts(episode):
+            room = self.max_context - len(context.ids)
+            if room >= min(self._max_new_tokens, _LEAST_ROOM):
+                return Cursor(decoding, context, episode.key, min(self._max_new_tokens, room))
+        return None
 
-    def _cursor(self, context: Tokens, episode: Episode) -> Cursor | None:
-        room = self.max_context - len(context.ids)
-        if room < min(self._max_new_tokens, _LEAST_ROOM):
-            return None
-        return Cursor(self._decoding, context, episode.key, min(self._max_new_tokens, room))
+    def _contexts(self, episode: Episode) -> Iterator[Tokens]:
+        """The window that `history` gives, and then ever shorter ones, so that a long episode is played to its end."""
+        turns, history = len(episode.turns), self._history
+        sampled = episode.turns[-1].reply.tokens if turns else None  # None where someone else wrote the reply.
+        if sampled and first_turn_shown(turns, history) == first_turn_shown(turns - 1, history):
+            yield Tokens(self.chat.extend(sampled.ids, episode.last.observation), sampled.choices)
+        else:
+            yield self._context_of(shown(episode, history))
+        if turns:
+            yield self._context_of(shown(episode, 1))
+            observation = latest_observation(episode)
+            limit = len(observation)
+            while True:
+                yield self._context_of(Transcript((clip(observation, limit),)))
+                if (limit := limit // 2) < _SHORTEST_OBSERVATION:
+                    break
+
+    def _render(self, seen: Transcript) -> Tokens:
+        ids = self.chat.demonstration(self._prompt, seen).ids
+        return Tokens(self.chat.extend(ids, seen.observations[-1]) if seen.replies else ids)
+
+    def _keeping_to(self, legal: str) -> Decoding:
+        assert self._schema is not None
+        try:
+            grammar = Grammar(narrowed(self._schema, json.loads(legal)), self.chat, self._engine.policy.vocab_size)
+        except UncompilableSchema:
+            return self._decoding
+        return replace(self._decoding, grammar=grammar)
+
+
+def token_rows(episode: Episode) -> list[Tokens]:
+    """The sequences that a model sampled in an episode: one, and one more each time that its window started again."""
+    sampled = [turn.reply.tokens for turn in episode.turns if turn.reply.tokens]
+
+    def goes_on(earlier: Tokens, later: Tokens) -> bool:
+        extends = len(later.ids) > len(earlier.ids) and later.ids[: len(earlier.ids)] == earlier.ids
+        return extends and later.choices[: len(earlier.choices)] == earlier.choices
+
+    return [earlier for earlier, later in pairwise(sampled) if not goes_on(earlier, later)] + sampled[-1:]

@@ -8,6 +8,9 @@ every turn, where this one is computed twice at most.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import takewhile
+
 from envs.core import Episode, Transcript
 
 
@@ -33,3 +36,8 @@ def shown(episode: Episode, history: int | None, turns: int | None = None) -> Tr
     kept = played[first_turn_shown(len(played), history) :]
     observations = (episode.start.observation, *(turn.step.observation for turn in kept))
     return Transcript(observations, tuple(turn.reply.text for turn in kept))
+
+
+def shared_length(rows: Sequence[Sequence[int]]) -> int:
+    """How many tokens all the rows start with. The tree computes those only once."""
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))

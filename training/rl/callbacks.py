@@ -14,6 +14,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 from envs.errors import GymdeckError
 from training.job import Job
 from training.rl.collector import Batch, Collector
+from training.rl.pacing import Pacing
+from training.rl.trust_region import TrustRegion
 from training.runs.records import StepRow
 
 _log = logging.getLogger(__name__)
@@ -53,13 +55,12 @@ class GradientGuard(TrainerCallback):
 class StepLog(TrainerCallback):
     """Writes each step's row and episodes, and adds the row's figures to what the trackers get."""
 
-    def __init__(self, job: Job, collector: Collector, guard: GradientGuard) -> None:
+    def __init__(
+        self, job: Job, collector: Collector, guard: GradientGuard, pacing: Pacing, trust: TrustRegion
+    ) -> None:
         self._job, self._collector, self._guard = job, collector, guard
+        self._pacing, self._trust = pacing, trust
         self._started = 0.0
-
-    def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
-        self._job.writer.rewind("grpo", state.global_step)
-        self._job.writer.begin("grpo", self._job.config.steps, state.global_step)
 
     def on_step_begin(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
         self._started, self._collector.batch = time.perf_counter(), Batch()
@@ -70,6 +71,7 @@ class StepLog(TrainerCallback):
         step, seconds = state.global_step, time.perf_counter() - self._started
         writer, batch = self._job.writer, self._collector.batch
         level, success_average = self._collector.curriculum.standing(step)
+        rate = logs.get("learning_rate") if self._pacing.rate is None else self._pacing.rate
         row = StepRow(
             step=step,
             loss=logs["loss"],
@@ -80,13 +82,13 @@ class StepLog(TrainerCallback):
             kl=logs.get("kl"),
             grad_norm=logs.get("grad_norm"),
             skipped=self._guard.bad_steps > 0,
-            learning_rate=logs.get("learning_rate"),
+            learning_rate=rate and rate * self._trust.applied,
             **batch.figures,
         )
         numbered = [(number, episode) for number, group in enumerate(batch.groups) for episode in group]
         writer.add_episodes("grpo", step, numbered)
         writer.add_step(row)
-        writer.progress(step)
+        writer.progress(step, self._pacing.projected_steps)
         logs.update({name: value for name, value in row.model_dump().items() if isinstance(value, float)})
         state.log_history.clear()  # It would grow every checkpoint, and steps.jsonl has it all.
         shown = {"reward": row.reward, "fix rate": row.fix_rate, "seconds": row.seconds}
@@ -97,8 +99,10 @@ class StepLog(TrainerCallback):
 class Checkpoints(TrainerCallback):
     """Says when TRL saves, and adds what an exact resume needs beside TRL's own state."""
 
-    def __init__(self, job: Job, collector: Collector, guard: GradientGuard, resumed: Path | None) -> None:
-        self._job, self._curriculum, self._guard = job, collector.curriculum, guard
+    def __init__(
+        self, job: Job, collector: Collector, guard: GradientGuard, trust: TrustRegion, resumed: Path | None
+    ) -> None:
+        self._job, self._curriculum, self._guard, self._trust = job, collector.curriculum, guard, trust
         self._state = json.loads((resumed / _STATE_FILE).read_text()) if resumed else None
         self.saved_step: int | None = None
 
@@ -107,6 +111,7 @@ class Checkpoints(TrainerCallback):
         self._job.engine.restore(self._state["engine"] if self._state else None)
         if self._state:
             self._curriculum.restore(self._state["curriculum"])
+            self._trust.scale = self._state.get("rate_scale", 1.0)
             self.saved_step = state.global_step
         self._remember()
 
@@ -126,4 +131,8 @@ class Checkpoints(TrainerCallback):
 
     def _remember(self) -> None:
         """Keeps the state between two steps, because a stop can come in the middle of the next."""
-        self._state = {"curriculum": self._curriculum.state(), "engine": self._job.engine.state()}
+        self._state = {
+            "curriculum": self._curriculum.state(),
+            "engine": self._job.engine.state(),
+            "rate_scale": self._trust.scale,
+        }

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
-from envs.core import Episode, key_of
+from envs.core import key_of
 from envs.errors import GymdeckError
 from envs.tokens import Tokens
 from training.job import Job, without_tokens
+from training.policy.agent import token_rows
+from training.policy.window import shared_length
 from training.rl.trl_bridge import Rollout
 from training.rollout.curriculum import Curriculum
 from training.rollout.groups import Group, comparable_rewards, figures, is_flat, mean
 
 _MAX_LOST_STEPS = 3
+_SAMPLE_TOKENS = 500
 
 
 @dataclass
@@ -35,6 +40,8 @@ class Collector:
         self._lost_steps = 0
         self.curriculum = Curriculum(job.env, job.config)
         self.batch = Batch()
+        self.sample: tuple[list[Tokens], float] = [], 0.0
+        """Some of this rank's latest rows, by which an update's size is judged, and the replies in them."""
 
     def collect(self, step: int) -> list[Rollout]:
         """This rank's episodes for the step."""
@@ -56,7 +63,8 @@ class Collector:
         first = play([(slot, 0) for slot in slots])
         self._refuse_lasting_loss(first)
         flat = [slot for slot in slots if is_flat(first[slot], repeatable)]
-        choices = [_tokens(episode).choices for group in own.values() for episode in group if episode.turns]
+        played = [episode for group in own.values() for episode in group if episode.turns]
+        choices = [[choice for row in token_rows(episode) for choice in row.choices] for episode in played]
         replacements: list[Group] = []
         while flat := flat[: self._config.flat_retries - len(replacements)]:
             fresh = play([(slot, len(replacements) + 1) for slot in flat])
@@ -75,12 +83,13 @@ class Collector:
             "env_seconds": seconds - sampling,
         }
         self.batch = Batch(first + replacements, row, seconds)
-        nothing = Tokens((self._agent.chat.end_of_turn,))
-        return [
-            Rollout(nothing if reward is None else _tokens(episode), reward, is_flat(group, repeatable))
-            for group in own.values()
-            for episode, reward in zip(group, comparable_rewards(group, repeatable), strict=True)
-        ]
+        self.sample = _sample(own.values()) if self._config.max_kl else self.sample
+        rollouts = []
+        for group in own.values():
+            for episode, reward in zip(group, comparable_rewards(group, repeatable), strict=True):
+                *earlier, last = [Tokens((self._agent.chat.end_of_turn,))] if reward is None else token_rows(episode)
+                rollouts.append(Rollout(last, reward, is_flat(group, repeatable), tuple(earlier)))
+        return rollouts
 
     def _play(self, step: int, draws: list[tuple[int, int]]) -> list[Group]:
         size, seed = self._config.group_size, self._config.seed
@@ -99,7 +108,18 @@ class Collector:
             raise GymdeckError(f"No episode could be scored for {self._lost_steps} steps. {groups[0][0].error}")
 
 
-def _tokens(episode: Episode) -> Tokens:
-    tokens = episode.turns[-1].reply.tokens
-    assert tokens is not None
-    return tokens
+def _sample(groups: Iterable[Group]) -> tuple[list[Tokens], float]:
+    """A few distinct rows from all the groups, and about how many replies they hold."""
+    episodes = [episode for members in zip(*groups, strict=True) for episode in members if episode.turns]
+    by_episode = [
+        [(row, len(episode.turns) / len(rows)) for row in rows] for episode in episodes if (rows := token_rows(episode))
+    ]
+    sample: dict[tuple[int, ...], tuple[Tokens, float]] = {}
+    tokens = 0
+    for row, replies in (pair for column in zip_longest(*by_episode) for pair in column if pair):
+        if row.choices and row.ids not in sample:
+            shared = max((shared_length([row.ids, ids]) for ids in sample), default=len(row.ids) // 2)
+            sample[row.ids], tokens = (row, replies), tokens + len(row.ids) - shared
+            if tokens > _SAMPLE_TOKENS:
+                break
+    return [row for row, _ in sample.values()], sum(replies for _, replies in sample.values())

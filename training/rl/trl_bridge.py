@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ from torch import Tensor
 from trl import GRPOConfig, GRPOTrainer
 
 from envs.tokens import Tokens
-from training.policy.engine import Engine
+from training.policy.engine import Engine, Review
 from training.policy.loading import Policy
-from training.policy.scorers import Scores
 from training.workers.ranks import Ranks
+
+FIRST_LOSS_SCALE = 1024.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,19 @@ class Rollout:
     reward: float | None
     flat: bool
     """Its group's rewards are equal. TRL's rounding would give it an advantage of up to 1e-3; it gets none."""
+    earlier: tuple[Tokens, ...] = ()
+    """Where the episode outgrew its window, the sequences before `tokens`."""
+
+    @property
+    def rows(self) -> tuple[Tokens, ...]:
+        return *self.earlier, self.tokens
+
+    @property
+    def columns(self) -> list[int]:
+        """Where each choice stands in the completion that TRL is given, which starts with the earlier rows' choices."""
+        offset = sum(len(row.choices) for row in self.earlier)
+        start = _prompt_length(self.tokens)
+        return [*range(offset), *(offset + choice.position - start for choice in self.tokens.choices)]
 
 
 def _reward(reward: list[float | None], **columns: Any) -> list[float | None]:
@@ -48,11 +63,12 @@ def trl_rows(rollouts: list[Rollout], end_of_turn: int) -> dict[str, Any]:
     for rollout in rollouts:
         ids, start = rollout.tokens.ids, _prompt_length(rollout.tokens)
         # A reply stopped at its closing tag has no end of turn, and TRL would count it as cut off.
-        completion = [*ids[start:], *([] if ids[start:][-1:] == (end_of_turn,) else [end_of_turn])]
-        chosen = {choice.position - start for choice in rollout.tokens.choices}
+        closing = [] if ids[start:][-1:] == (end_of_turn,) else [end_of_turn]
+        earlier = [row.ids[choice.position] for row in rollout.earlier for choice in row.choices]
+        completion, chosen = [*earlier, *ids[start:], *closing], set(rollout.columns)
         rows["prompt_ids"].append(list(ids[:start]))
         rows["completion_ids"].append(completion)
-        rows["env_mask"].append([int(at in chosen) for at in range(len(completion))])
+        rows["env_mask"].append([int(column in chosen) for column in range(len(completion))])
         rows["reward"].append(rollout.reward)
     return rows
 
@@ -65,6 +81,8 @@ class EngineTrainer(GRPOTrainer):
         self._end_of_turn = policy.chat().end_of_turn
         self._rollouts: list[Rollout] = []
         self._order: list[int] = []
+        self._reviews: dict[int, Review] = {}
+        """For each row of the rollouts, by its `id`."""
         self._leaves: Tensor | None = None
         self._sampled_by_these_weights = False
         self._reference: Engine | None = None
@@ -81,6 +99,9 @@ class EngineTrainer(GRPOTrainer):
             **more,
         )
         self.aux_loss_enabled = False
+        if self.accelerator.scaler is not None:
+            # The usual first scale, 65,536, overflows for several steps, and each of those throws a batch away.
+            self.accelerator.scaler.load_state_dict(self.accelerator.scaler.state_dict() | {"scale": FIRST_LOSS_SCALE})
         if self.ref_model is not None:  # TRL has loaded the base model again; the reference is where GRPO starts.
             self.ref_model.load_state_dict(policy.model.state_dict())
         if self.beta:
@@ -96,7 +117,10 @@ class EngineTrainer(GRPOTrainer):
         """TRL would write one beside the checkpoints at every save."""
 
     def _play(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
-        self._rollouts = self._collect(self.state.global_step + 1)
+        with self._engine.sampling_for_update():
+            self._rollouts = self._collect(self.state.global_step + 1)
+        rows = [row for rollout in self._rollouts for row in rollout.rows]
+        self._reviews = dict(zip(map(id, rows), self._engine.review(rows, self.temperature), strict=True))
         self._order = list(range(len(self._rollouts)))
         self._sampled_by_these_weights = True
         return trl_rows(self._rollouts, self._end_of_turn)
@@ -114,16 +138,18 @@ class EngineTrainer(GRPOTrainer):
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor, None]:
-        rows = [self._rollouts[at].tokens for at in self._order]
+        rollouts = [self._rollouts[index] for index in self._order]
+        rows = [row for rollout in rollouts for row in rollout.rows]
         if self._reference and (model is self.ref_model or getattr(self.model, "active_adapter", None) == "ref"):
             scores = self._reference.score(rows, self.temperature)
         elif self._sampled_by_these_weights:
-            scores = [_as_sampled(row) for row in rows]
+            scores = [self._reviews[id(row)].scores for row in rows]
         else:
             scores = self._engine.score(rows, self.temperature)
-        table = torch.zeros(2, len(rows), logits_to_keep)
-        for at, (row, score) in enumerate(zip(rows, scores, strict=True)):
-            table[:, at, _columns(row)] = torch.stack([score.logprobs, score.entropies])
+        table, remaining = torch.zeros(2, len(rollouts), logits_to_keep), iter(scores)
+        for index, rollout in enumerate(rollouts):
+            own = [torch.stack([score.logprobs, score.entropies]) for score in islice(remaining, len(rollout.rows))]
+            table[:, index, rollout.columns] = torch.cat(own, 1)
         logprobs, entropies = table.to(input_ids.device).unbind()
         self._leaves = logprobs.clone().requires_grad_(torch.is_grad_enabled())
         return self._leaves, entropies, None
@@ -131,24 +157,17 @@ class EngineTrainer(GRPOTrainer):
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         loss = super().training_step(model, inputs, num_items_in_batch)
         assert self._leaves is not None and self._leaves.grad is not None
-        rows = [self._rollouts[at].tokens for at in self._order]
-        weights = [grads[_columns(row)] for row, grads in zip(rows, self._leaves.grad.cpu(), strict=True)]
-        # An episode with no advantage and no KL term has no gradient, and costs nothing.
-        useful = [at for _, at in sorted((self._order[at], at) for at in range(len(rows)) if weights[at].any())]
-        self._ranks.each(
-            lambda: self._engine.backward([rows[at] for at in useful], [weights[at] for at in useful], self.temperature)
-        )
+        gradients = dict(zip(self._order, self._leaves.grad.cpu(), strict=True))
+        rows, weights = list[Tokens](), list[Tensor]()
+        for index, rollout in enumerate(self._rollouts):
+            # An episode with no advantage and no KL term has no gradient, and costs nothing.
+            if (own := gradients[index][rollout.columns]).any():
+                rows += rollout.rows
+                weights += own.split([len(row.choices) for row in rollout.rows])
+        weights = [weight * self._reviews[id(row)].importance for row, weight in zip(rows, weights, strict=True)]
+        self._ranks.each(lambda: self._engine.backward(rows, weights, self.temperature))
         self._ranks.average_gradients(self._engine.policy.trainable)
         # The optimiser steps next, and nothing is sampled or scored before it does.
         self._engine.weights_changed()
         self._sampled_by_these_weights = False
         return loss
-
-
-def _columns(row: Tokens) -> list[int]:
-    start = _prompt_length(row)
-    return [choice.position - start for choice in row.choices]
-
-
-def _as_sampled(row: Tokens) -> Scores:
-    return Scores(torch.tensor([at.logprob for at in row.choices]), torch.tensor([at.entropy for at in row.choices]))

@@ -1,17 +1,25 @@
-"""The one factory of agents. A script, a run and a model are each named by one string."""
+"""The one factory of agents. Scripts, the best constant, runs, models and endpoints are each named by a string."""
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from envs.core import Agent, Environment
 from envs.errors import BadInput, unknown
 from training.config import RunConfig
 from training.policy.model_process import ModelProcess
-from training.rollout.playing import ScriptedAgent
+from training.rollout.constant import ConstantAgent, best_constant, candidates, promising_replies
+from training.rollout.endpoint import EndpointAgent, is_endpoint
+from training.rollout.playing import ScriptedAgent, play
+from training.rollout.problems import balanced_problems
 from training.runs import Run, files
 from training.runs.weights import trained_weights
+
+_OTHER_AGENTS = "Or give a run's folder, a model as owner/name, or an endpoint as MODEL@BASE_URL."
+_SAMPLED_EPISODES, _CONSTANT_EPISODES, _CONSTANT_SECONDS = 8, 600, 15
 
 
 @dataclass(frozen=True)
@@ -23,15 +31,33 @@ class NamedAgent:
 
 
 def make_agent(name: str, env: Environment, process: ModelProcess, greedy: bool = False) -> NamedAgent:
-    """`name` is one of the environment's scripts, a run's folder, or a model. A model is held by `process`."""
+    """`name` is a script, `constant`, a run's folder, a model or MODEL@BASE_URL. A model is held by `process`."""
     if name in env.scripts:
         return NamedAgent(ScriptedAgent(env.scripts[name]), RunConfig())
+    if name == "constant":
+        return NamedAgent(ConstantAgent(_best_constant(env)), RunConfig())
+    if is_endpoint(name):
+        temperature = 0.0 if greedy else None
+        return NamedAgent(EndpointAgent(name, env.prompt, env.action_format, temperature=temperature), RunConfig())
     folder = Path(name).expanduser()
     if (folder / files.STATUS).is_file():
         run = Run(folder)
         agent = process.agent(run.config, env.prompt, env.action_format, trained_weights(run), greedy=greedy)
         return NamedAgent(agent, run.config, run)
     if "/" not in name and not folder.is_dir():
-        raise BadInput(f"{unknown('agent', name, env.scripts)} Or give a run's folder, or a model as owner/name.")
+        raise BadInput(f"{unknown('agent', name, [*env.scripts, 'constant'])} {_OTHER_AGENTS}")
     config = RunConfig(model=name, max_new_tokens=env.reply_tokens)
     return NamedAgent(process.agent(config, env.prompt, env.action_format, greedy=greedy), config)
+
+
+def _best_constant(env: Environment) -> str:
+    """Found on training problems, in about a quarter of a minute at most."""
+    started, problems = time.monotonic(), balanced_problems(env, "train", None, None, _CONSTANT_EPISODES)
+    entries = [(problem, number) for number, problem in enumerate(problems[:_SAMPLED_EPISODES])]
+    wandering = play(env, ScriptedAgent(env.scripts["random"]), entries)
+    seconds_each = (time.monotonic() - started) / len(entries)
+    expert = play(env, ScriptedAgent(env.scripts["expert"]), entries) if "expert" in env.scripts else []
+    if not (replies := candidates(env, promising_replies(wandering), expert)):
+        raise BadInput(f"Random play found no valid action in {env.name}, so there is no constant to compare with.")
+    episodes = int(min(_CONSTANT_EPISODES, _CONSTANT_SECONDS / max(seconds_each, 1e-6)))
+    return best_constant(replies, problems, partial(play, env), episodes, lambda: True)

@@ -91,4 +91,4 @@ class Curriculum:
     def _unlocked(self, step: int) -> tuple[int, ...]:
         if self._config.curriculum != "schedule":
             return self._levels
-        return self._levels[: 1 + sum(step >= at for at in self._config.unlock_steps)]
+        return self._levels[: 1 + sum(step >= unlock for unlock in self._config.unlock_steps)]

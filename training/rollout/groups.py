@@ -26,7 +26,7 @@ def comparable_rewards(group: Group, repeatable: bool = True) -> list[float | No
         return [episode.reward for episode in group]
     rewards: list[float | None] = []
     for episode in group:
-        peers = [at.reward for at in group if at.start.observation == episode.start.observation]
+        peers = [peer.reward for peer in group if peer.start.observation == episode.start.observation]
         scored = [reward for reward in peers if reward is not None]
         alone = episode.reward is None or len(scored) < 2
         rewards.append(None if alone else round((episode.reward or 0.0) - fmean(scored), 10))
@@ -53,7 +53,7 @@ def figures(groups: Sequence[Group], repeatable: bool = True) -> dict[str, Any]:
     return {
         "reward": mean(episode.reward for episode in scored),
         "fix_rate": mean(episode.fixed for episode in scored),
-        "parts": {name: fmean(at.get(name, 0.0) for at in parts) for name in sorted(set().union(*parts))},
+        "parts": {name: fmean(earned.get(name, 0.0) for earned in parts) for name in sorted(set().union(*parts))},
         "flat_groups": mean(flat for flat, _ in outcomes),
         "all_failing": mean(flat and success == 0 for flat, success in known),
         "all_succeeding": mean(flat and success == 1 for flat, success in known),

@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from envs.attempt import MAX_OBSERVATION_CHARS, Attempt, scripted_reply
 from envs.core import Agent, End, Environment, Episode, Problem, Reply, Script, Step
-from envs.errors import Outage
+from envs.errors import CallFailed, CallTimedOut, Outage
 
 _log = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ _MAX_OPEN = 64
 """Episodes at once. Each can hold a few file descriptors, of which macOS allows 256."""
 _TRIES = 3
 """An episode that a live server loses this many times is left unscored."""
+_FREQUENT = 0.05
+"""A user's code that fails in a larger share of its calls than this is broken, and not merely flaky."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ def play(
     max_turns: int | None = None,
     max_observation_chars: int = MAX_OBSERVATION_CHARS,
     on_turn: Callable[[Episode], None] | None = None,
+    on_failure: Callable[[CallFailed], None] | None = None,
     interrupt: Callable[[], None] | None = None,
     wave: int = 24,
     patience: Patience = Patience(),
@@ -75,9 +79,10 @@ def play(
 
     At most `wave` different problems are open at once, so that a model's cache can hold them across turns.
     `interrupt` is called often, and may raise. A lasting outage raises Outage; sessions are closed either way.
+    An episode in which a user's code raises is played again, and `on_failure` is told. Frequent failures are raised.
     """
     seats = [_Seat(problem, key) for problem, key in entries]
-    outages = _Outages(patience, interrupt)
+    outages = _Outages(patience, interrupt, on_failure)
 
     def start(seat: _Seat) -> None:
         seat.attempt = Attempt(env, seat.problem, seat.key, max_turns, max_observation_chars)
@@ -97,7 +102,9 @@ def play(
             playing = [seat for seat in unfinished if seat.attempt]
             waiting = [seat for seat in unfinished if not seat.attempt and not seat.result]
             _fill_plans(agent, playing, waiting if env.repeatable else [])
-            outages.run(_advance, playing, pool)
+            moves = [(seat.live.session, seat.plan[len(seat.live.episode.turns)][1]) for seat in playing]
+            env.prepare([(session, reply) for session, reply in moves if reply is not None])
+            outages.run(partial(_advance, env, max_turns or env.max_turns), playing, pool)
             for seat in playing:
                 if seat.attempt and on_turn:
                     on_turn(seat.attempt.episode)
@@ -128,7 +135,9 @@ def _fill_plans(agent: Agent, playing: list[_Seat], waiting: list[_Seat]) -> Non
     real observation turns out to differ, that reply is dropped: the distribution is untouched.
     """
     asked: list[tuple[_Seat, Episode]] = []
-    followers = list(waiting)
+    by_problem: dict[Problem, list[_Seat]] = {}
+    for seat in waiting:
+        by_problem.setdefault(seat.problem, []).append(seat)
     for seat in playing:
         episode = seat.live.episode
         turn = len(episode.turns)
@@ -136,9 +145,12 @@ def _fill_plans(agent: Agent, playing: list[_Seat], waiting: list[_Seat]) -> Non
             continue
         del seat.plan[turn:]
         asked.append((seat, episode))
-        for other in [other for other in followers if other.problem == seat.problem and _texts(other) == _texts(seat)]:
+        followers = by_problem.get(seat.problem, [])
+        for other in [other for other in followers if _texts(other) == _texts(seat)]:
             followers.remove(other)
-            turns = [replace(at, reply=own) for at, (_, own) in zip(episode.turns, other.plan, strict=True) if own]
+            turns = [
+                replace(played, reply=own) for played, (_, own) in zip(episode.turns, other.plan, strict=True) if own
+            ]
             asked.append((other, Episode(other.problem, other.key, episode.start, turns)))
     if asked:
         for (seat, episode), reply in zip(asked, agent.reply([episode for _, episode in asked]), strict=True):
@@ -149,13 +161,18 @@ def _texts(seat: _Seat) -> list[tuple[str, str | None]]:
     return [(observation, reply.text if reply else None) for observation, reply in seat.plan]
 
 
-def _advance(seat: _Seat) -> None:
+def _advance(env: Environment, max_turns: int, seat: _Seat) -> None:
     attempt = seat.live
     reply = seat.plan[len(attempt.episode.turns)][1]
     if reply is not None:
         attempt.act(reply)
     elif attempt.episode.turns:
         attempt.finish(End.OUT_OF_CONTEXT)
+        # Where turns cost something, leaving early must not pay: each turn left is charged as the worst so far.
+        episode = attempt.episode
+        worst = min(0.0, *(turn.step.reward for turn in episode.turns))
+        turns_left = max(0, min(max_turns, env.turn_limit(seat.problem)) - len(episode.turns))
+        episode.reward = round((episode.reward or 0.0) + worst * turns_left, 10)
     else:
         attempt.episode.error = "The first prompt leaves no room for a reply. Raise max_context."
         attempt.finish(End.UNSCORED)
@@ -164,18 +181,21 @@ def _advance(seat: _Seat) -> None:
 class _Outages:
     """Plays a lost episode again from its reset, waits for a server that is down, and knows when to give up."""
 
-    def __init__(self, patience: Patience, interrupt: Callable[[], None] | None) -> None:
-        self._patience, self._interrupt = patience, interrupt
+    def __init__(
+        self, patience: Patience, interrupt: Callable[[], None] | None, on_failure: Callable[[CallFailed], None] | None
+    ) -> None:
+        self._patience, self._interrupt, self._on_failure = patience, interrupt, on_failure
+        self._failures: list[CallFailed] = []
         self._answers = 0
         self._answers_at_last_wait = 0
         self._waits: list[float] = []
         self._latest: Outage | None = None
 
     def run(self, call: Callable[[_Seat], None], seats: list[_Seat], pool: ThreadPoolExecutor | None) -> None:
-        def guarded(seat: _Seat) -> Outage | None:
+        def guarded(seat: _Seat) -> Outage | CallFailed | None:
             try:
                 call(seat)
-            except Outage as outage:
+            except (Outage, CallFailed) as outage:
                 if seat.attempt:
                     seat.attempt.session.close()
                 return outage
@@ -184,14 +204,27 @@ class _Outages:
         outcomes = list(pool.map(guarded, seats) if pool else map(guarded, seats))
         self._answers += outcomes.count(None)
         for seat, outage in zip(seats, outcomes, strict=True):
-            if outage is not None:
+            if isinstance(outage, CallFailed):
+                self._count_failure(outage)
+                seat.losses += 1
+            elif outage is not None:
                 self._latest = outage
                 # While nothing at all is answered the server is down, which is not held against the episode.
                 seat.losses += self._answers > seat.lost_at
                 seat.lost_at = self._answers
+            if outage is not None:
                 if seat.losses >= _TRIES:
                     _leave_unscored(seat, outage)
                 seat.attempt = None
+
+    def _count_failure(self, failure: CallFailed) -> None:
+        self._failures.append(failure)
+        # A call that times out costs its whole time limit, so a second one is already too many.
+        time_outs = sum(isinstance(each, CallTimedOut) for each in self._failures)
+        if time_outs > 1 or len(self._failures) > _TRIES + _FREQUENT * self._answers:
+            raise failure
+        if self._on_failure:
+            self._on_failure(failure)
 
     def back_off(self, seats: list[_Seat]) -> None:
         outage, self._latest = self._latest, None
@@ -202,7 +235,9 @@ class _Outages:
             self._waits.clear()
         self._answers_at_last_wait = self._answers
         if sum(self._waits) >= self._patience.give_up_after:
-            if self._answers and len({seat.problem for seat in unfinished}) == 1 < len({at.problem for at in seats}):
+            if self._answers and len({seat.problem for seat in unfinished}) == 1 < len(
+                {seat.problem for seat in seats}
+            ):
                 for seat in unfinished:  # It may be this problem alone. If not, the next rollout will tell.
                     _leave_unscored(seat, outage)
                 return
@@ -218,6 +253,6 @@ class _Outages:
                 self._interrupt()
 
 
-def _leave_unscored(seat: _Seat, outage: Outage) -> None:
+def _leave_unscored(seat: _Seat, outage: Exception) -> None:
     episode = seat.attempt.episode if seat.attempt else Episode(seat.problem, seat.key, Step(""))
     seat.result = replace(episode, end=End.UNSCORED, reward=None, error=str(outage))

@@ -10,6 +10,7 @@ from training.config import RunConfig
 from training.config.resolve import usable_levels
 
 SEEDS = 2**30
+_FEW_PROBLEMS = 64
 
 
 def balanced_problems(
@@ -19,7 +20,15 @@ def balanced_problems(
     usable = usable_levels(env, levels, task, split)
     if not usable:
         raise BadInput(f"{env.name} has no {split} problems for this task and these levels. Choose others.")
-    return [env.problem(at // len(usable), split, usable[at % len(usable)], task) for at in range(first, first + count)]
+    numbers = range(first, first + count)
+    return [env.problem(number // len(usable), split, usable[number % len(usable)], task) for number in numbers]
+
+
+def distinct_problems(env: Environment, split: Split, levels: Sequence[int] | None, task: str | None) -> int | None:
+    """How far that list goes before a problem comes again. None where it is endless, or nobody knows."""
+    counts = [env.problem_count(split, level, task) for level in usable_levels(env, levels, task, split)]
+    known = [count for count in counts if count is not None]
+    return min(known) * len(counts) if known else None
 
 
 def first_problem(config: RunConfig, purpose: str) -> int:
@@ -33,9 +42,11 @@ def evaluation_problems(
     """Entries for `rollout.play`. The problems depend on no seed, so that runs can be compared too."""
     if not usable_levels(env, levels, task, split):
         split = "train"  # A server can hold a task out of no split; `caveats` tells the reader.
-    return [
-        (at, key_of(seed, split, index)) for index, at in enumerate(balanced_problems(env, split, levels, task, count))
-    ]
+    if distinct := distinct_problems(env, split, levels, task):
+        # A table's rows are never repeated. A server with a handful of problems can still be played more than once.
+        count = min(count, max(distinct, _FEW_PROBLEMS * env.remote))
+    problems = balanced_problems(env, split, levels, task, count)
+    return [(problem, key_of(seed, split, index)) for index, problem in enumerate(problems)]
 
 
 def caveats(env: Environment, levels: Sequence[int] | None, task: str | None) -> list[str]:

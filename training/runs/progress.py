@@ -10,6 +10,9 @@ from training.config import warm_start_seconds
 from training.machine.estimates import estimate_phases
 from training.runs.reader import Run
 from training.runs.records import Phase
+from training.runs.status import Status
+
+_USUALLY_USED = 0.97
 
 PHASE_NAMES: dict[Phase | None, str] = {
     None: "Starting",
@@ -29,6 +32,21 @@ def remaining_seconds(run: Run) -> float | None:
     status = run.status
     if not status.live or run.damage:
         return None
+    config = run.config
+    by_steps = _by_steps(run, status)
+    if not config.minutes:
+        return by_steps
+    spent = status.elapsed_seconds
+    if (latest := run.decisions(-1)) and latest[0].time >= status.started:
+        spent = latest[0].spent + time.time() - latest[0].time
+    elif latest:
+        spent = latest[0].spent
+    # A run that is fitted to its minutes uses them all, unless it finds that there is nothing left to learn.
+    by_clock = max(0.0, 60 * config.minutes * _USUALLY_USED - spent)
+    return by_clock if config.fit_to_minutes else min(by_clock, by_steps)
+
+
+def _by_steps(run: Run, status: Status) -> float:
     config, phases = run.config, get_args(Phase)
     left = estimate_phases(config, status.completed.get("base_model"))
     if status.phase:

@@ -17,10 +17,11 @@ from training.config.settings import FORMAT
 from training.runs import checkpoints, files
 from training.runs.episodes import EpisodeEntry, EpisodeIndex, Outcome
 from training.runs.failures import explain_death
-from training.runs.records import StepRow, ValidationRow, WarmStartRow
+from training.runs.records import DecisionRow, StepRow, ValidationRow, WarmStartRow
 from training.runs.status import Status
 
 RESOLVED = "resolved.json"
+DECISIONS = "decisions.jsonl"
 
 _LOG_BYTES = 65_536
 
@@ -91,6 +92,7 @@ class Run:
         self._validation = files.Tail(
             self.path / files.VALIDATION, lambda line, _: ValidationRow.model_validate_json(line)
         )
+        self._decisions = files.Tail(self.path / DECISIONS, lambda line, _: DecisionRow.model_validate_json(line))
         self._episodes = EpisodeIndex(self.path / files.EPISODES)
 
     def __repr__(self) -> str:
@@ -168,6 +170,10 @@ class Run:
         """The points of the validation curve. A run of the first release has none."""
         with self._lock:
             return self._validation.rows()[:]
+
+    def decisions(self, start: int = 0) -> list[DecisionRow]:
+        with self._lock:
+            return self._decisions.rows()[start:]
 
     def training_seconds(self) -> tuple[float, float]:
         """Spent so far on the warm start's steps, and on GRPO's."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -72,11 +72,24 @@ class ValidationRow(_Row):
     fix_rate_interval: tuple[float, float] | None = None
 
 
+class DecisionRow(_Row):
+    """A row of decisions.jsonl: something that was decided by the clock. A row with no name only sets the clock."""
+
+    name: str | None
+    value: Any
+    spent: float
+    """The seconds that counted against `minutes` at that moment."""
+    requests: int
+    time: float
+
+
 class WarmStartRow(_Row):
     """A row of warm_start.jsonl: one supervised step."""
 
     step: int
     source: str
+    method: str = "imitation"
+    """Or `top_fit`."""
     loss: float | None = None
     seconds: float
     validation_reward: float | None = None

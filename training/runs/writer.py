@@ -19,8 +19,8 @@ from training.config import RunConfig, validate
 from training.config.settings import FORMAT
 from training.runs import checkpoints, files
 from training.runs.episodes import head_of, line_of
-from training.runs.reader import RESOLVED, Run
-from training.runs.records import Phase, StepRow, WarmStartRow
+from training.runs.reader import DECISIONS, RESOLVED, Run
+from training.runs.records import DecisionRow, Phase, StepRow, ValidationRow, WarmStartRow
 from training.runs.status import State, Status
 
 _LIBRARIES = ("gymdeck", "torch", "transformers", "trl", "peft", "accelerate")
@@ -111,9 +111,10 @@ class RunWriter:
             print(f"{time.strftime('%H:%M:%S')} {phase}", flush=True)
         self.set_status(state="running", phase=phase, total=total, done=done, phase_started=time.time())
 
-    def progress(self, done: int) -> None:
+    def progress(self, done: int, total: int | None = None) -> None:
+        """Under a time limit, `total` is the latest projection."""
         with self._lock:
-            self._status = self._status.but(done=done)
+            self._status = self._status.but(done=done, total=total or self._status.total)
             if self._status.silence > _PROGRESS_SECONDS or done == self._status.total:
                 self.set_status()
 
@@ -134,6 +135,12 @@ class RunWriter:
     def add_warm_start(self, row: WarmStartRow) -> None:
         self._append(files.WARM_START, files.to_json(row.model_dump()))
 
+    def add_validation(self, row: ValidationRow) -> None:
+        self._append(files.VALIDATION, files.to_json(row.model_dump()))
+
+    def add_decision(self, row: DecisionRow) -> None:
+        self._append(DECISIONS, files.to_json(row.model_dump()))
+
     def add_episodes(self, phase: str, step: int | None, episodes: Iterable[tuple[int, Episode]]) -> None:
         """`episodes` holds each episode with the number of its group."""
         self._append(files.EPISODES, b"".join(line_of(phase, step, *pair) for pair in episodes))
@@ -145,8 +152,13 @@ class RunWriter:
         self._drop(files.EPISODES, lambda row: row["phase"] == phase and (step == 0 or (row["step"] or 0) > step))
         if name := {"grpo": files.STEPS, "warm_start": files.WARM_START}.get(phase):
             self._drop(name, lambda row: step == 0 or row["step"] > step)
+        self.rewind_validation(phase, step)
         if phase == "grpo":
             self.set_status(step=step)
+
+    def rewind_validation(self, phase: str, step: int) -> None:
+        if self.writes:
+            self._drop(files.VALIDATION, lambda row: row["phase"] == phase and row["step"] > step)
 
     def write_json(self, relative_path: str | Path, data: Any) -> None:
         if self.writes:

@@ -15,12 +15,13 @@ from envs.attempt import scripted_reply
 from envs.core import Episode, Problem, Reply, Script, Transcript, key_of
 from envs.errors import InvalidAction
 from training.job import Job
+from training.policy.fields import reply_with_fixed
 from training.rollout import Agent, ScriptedAgent
 from training.rollout.groups import comparable_rewards
 
 _RANDOM_TRIES = 6
 _VARIATIONS = (4, 4)
-_MOST_EFFORT = 3
+_MOST_EFFORT, _CHEAP_EFFORT = 3, 6
 _REMEMBERED_STARTS = 256
 
 
@@ -41,14 +42,14 @@ def _following(parent: Episode, wander: Script) -> Script:
 
 def _variation(parent: Episode, wander: Script, action_format: ActionFormat, rng: random.Random) -> Script:
     plan: list[str | None] = [turn.reply.text for turn in parent.turns]
-    at = rng.randrange(len(plan))
-    original = parent.turns[at].reply.text
+    changed = rng.randrange(len(plan))
+    original = parent.turns[changed].reply.text
     if len(plan) > 1 and rng.random() < 0.6:
-        del plan[at : at + rng.choice((1, 1, 2, 2, 3, 4))]
+        del plan[changed : changed + rng.choice((1, 1, 2, 2, 3, 4))]
     elif len(plan) > 1 and rng.random() < 0.3:
-        del plan[at:]
+        del plan[changed:]
     else:
-        plan[at] = None
+        plan[changed] = None
 
     def script(transcript: Transcript, rng: random.Random) -> str:
         turn = len(transcript.replies)
@@ -76,8 +77,9 @@ def _neighbour(reply: str, others: list[str], action_format: ActionFormat, rng: 
 
 
 class Explorer:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, cheap: bool = False) -> None:
+        """Where episodes are `cheap`, each problem gets several times the tries."""
+        self._job, self._least_effort = job, _CHEAP_EFFORT if cheap else 1
         self._model = job.agent()
         self._best: dict[str, Episode] = {}
         """By start, so that on a server with few problems the search goes on from where it got to."""
@@ -87,21 +89,25 @@ class Explorer:
         job, env, asked = self._job, self._job.env, len(problems)
         if env.seeding == "fixed":  # Seeds are ignored, so search harder on the few there are.
             problems = list({(problem.task, problem.level): problem for problem in problems}.values())
-        effort = min(_MOST_EFFORT, asked // max(1, len(problems)))
-        wander = env.scripts["random"]
+        effort = max(self._least_effort, min(_MOST_EFFORT, asked // max(1, len(problems))))
+
+        def wander(seen: Transcript, rng: random.Random) -> str:
+            return reply_with_fixed(env.action_format, env.scripts["random"](seen, rng), job.config.fixed_fields)
+
         tried: list[list[Episode]] = [[] for _ in problems]
 
         def keys(round_: object, count: int) -> list[tuple[int, int]]:
-            draws = [(at, member) for at in range(len(problems)) for member in range(count)]
+            draws = [(index, member) for index in range(len(problems)) for member in range(count)]
             return [
-                (at, key_of(job.config.seed, "explore", step, problems[at], round_, member)) for at, member in draws
+                (index, key_of(job.config.seed, "explore", step, problems[index], round_, member))
+                for index, member in draws
             ]
 
         def play(agent: Agent, draws: list[tuple[int, int]]) -> None:
-            episodes = job.play(agent, [(problems[at], key) for at, key in draws])
-            for (at, _), episode in zip(draws, episodes, strict=True):
+            episodes = job.play(agent, [(problems[index], key) for index, key in draws])
+            for (index, _), episode in zip(draws, episodes, strict=True):
                 if episode.reward is not None:
-                    tried[at].append(episode)
+                    tried[index].append(episode)
 
         play(ScriptedAgent(wander), keys("random", effort * _RANDOM_TRIES))
         # Random text almost never works, so there the model is the only source; random JSON is as good and far cheaper.
@@ -111,14 +117,14 @@ class Explorer:
             play(self._model, keys("model", 1)[:1])
         if env.repeatable:
             # Equal starts can hide different problems, so an earlier best has to earn its reward again.
-            starts = {at: group[0].start.observation for at, group in enumerate(tried) if group}
-            draws = [(at, key) for at, key in keys("again", 1) if starts.get(at) in self._best]
-            play(_Scripts({key: _following(self._best[starts[at]], wander) for at, key in draws}), draws)
+            starts = {index: group[0].start.observation for index, group in enumerate(tried) if group}
+            draws = [(index, key) for index, key in keys("again", 1) if starts.get(index) in self._best]
+            play(_Scripts({key: _following(self._best[starts[index]], wander) for index, key in draws}), draws)
         for round_, count in enumerate(effort * _VARIATIONS if env.repeatable else ()):
-            draws = [(at, key) for at, key in keys(round_, count) if tried[at]]
+            draws = [(index, key) for index, key in keys(round_, count) if tried[index]]
             scripts = {
-                key: _variation(max(tried[at], key=_merit), wander, env.action_format, random.Random(key))
-                for at, key in draws
+                key: _variation(max(tried[index], key=_merit), wander, env.action_format, random.Random(key))
+                for index, key in draws
             }
             play(_Scripts(scripts), draws)
         winners = [best for group in tried if group and (best := self._winner(group))]
@@ -129,10 +135,10 @@ class Explorer:
     def _winner(self, group: list[Episode]) -> Episode | None:
         rewards = comparable_rewards(group, self._job.env.repeatable)
         known = [reward for reward in rewards if reward is not None]
-        valid = [at for at, episode in enumerate(group) if any(turn.valid for turn in episode.turns)]
+        valid = [index for index, episode in enumerate(group) if any(turn.valid for turn in episode.turns)]
         if len(set(known)) < 2:
             return None
-        return max((group[at] for at in valid if rewards[at] == max(known)), key=_merit, default=None)
+        return max((group[index] for index in valid if rewards[index] == max(known)), key=_merit, default=None)
 
 
 def _merit(episode: Episode) -> tuple[float, int]:

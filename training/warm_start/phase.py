@@ -1,45 +1,112 @@
-"""The warm-start phase of a run."""
+"""The warm-start phase: find a teacher, fit the top of the model where that helps, and then imitate."""
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
 
+from envs.errors import BadInput
 from training.job import Job
+from training.job.budget import Allowance
+from training.job.survey import Survey
+from training.job.validation import Point, Validator
 from training.runs.weights import weights_of
-from training.warm_start.signal import needs_no_warm_start, why_no_signal
-from training.warm_start.sources import choose, open_source
+from training.warm_start import sources
+from training.warm_start.choosing import choose
+from training.warm_start.endpoint_teacher import endpoint_teacher
+from training.warm_start.lessons import Teacher
+from training.warm_start.search.teacher import can_search, search_teacher
+from training.warm_start.signal import needs_no_warm_start
+from training.warm_start.student import Student
 from training.warm_start.supervise import supervise
+from training.warm_start.top_fit import can_fit_top, fit_top
 
-_log = logging.getLogger(__name__)
+WORTH_A_TRIAL = 10
+"""Steps. A shorter phase is over before a trial of the model, or a fit of its top, would be."""
+_LEAST_EXPLORED = 60
+"""Episodes. Exploring tries a dozen things on each problem, so with fewer it finds nothing worth imitating."""
+_CHEAP_EXPLORING = 20_000
+_REASONS = {
+    "expert": "imitates the environment's own expert",
+    "borrow": "borrows the expert of a built-in that takes the same kind of action",
+    "search": "imitates a search with no model, because there is no expert and the actions can be listed",
+    "explore": "imitates the best of many tries at each problem, because there is no expert and the actions are open "
+    "or need memory. A teacher (warm_start_from MODEL@BASE_URL) usually does better",
+    "teacher": "imitates the best episodes of the endpoint that warm_start_from names",
+    "adapter": "takes the weights that warm_start_from names",
+    "sft": "imitates the replies in the file that warm_start_from names",
+    "dpo": "learns from the preferences in the file that warm_start_from names",
+}
 
-_WORTH_A_TRIAL = 10
-"""Steps. A shorter phase is over before a trial of the model would be."""
 
-
-def warm_start(job: Job) -> bool:
-    """Whether the model's weights were changed."""
+def warm_start(job: Job, found: Survey, validator: Validator, allowance: Allowance, start: Point | None) -> bool:
+    """Whether the model's weights were changed. `start` is their validation point as they are now."""
     config, writer = job.config, job.writer
-    source, origin = choose(job.env, config)
-    writer.rewind("warm_start")
-    writer.begin("warm_start", config.warm_start_steps)
-    job.engine.restore(None)
-    if source == "adapter":
-        job.engine.policy.take_weights(weights_of(Path(str(origin))))
-        job.engine.weights_changed()
-        return True
-    if config.warm_start == "auto" and config.warm_start_steps >= _WORTH_A_TRIAL and needs_no_warm_start(job):
-        writer.notice("warm_start_skipped", "The base model already beats random play, so it needs no warm start.")
-        return False
-    _log.info("Warm start from: %s", f"{source} ({Path(origin).name})" if origin else source)
-    return supervise(job, source, open_source(job, source, origin))
-
-
-def warn_if_no_signal(job: Job) -> None:
-    if job.config.steps >= _WORTH_A_TRIAL and (evidence := why_no_signal(job)):
-        job.writer.notice(
-            "no_signal",
-            f"{evidence}, so GRPO will probably learn little. Stop, and try more warm_start_steps, another warm_start "
-            "(expert, borrow, explore, an earlier run's adapter, or sft or dpo on a JSONL file), an easier level, or "
-            "a larger model.",
+    source, origin = choose(job.env, config, writer.path)
+    if source == "auto":
+        source = "search" if can_search(job, found) else "explore"
+    elif source == "search" and not can_search(job, found):
+        raise BadInput(
+            "The search needs actions that can be listed, and one turn or a history of 0. Set history to 0 if each "
+            "observation shows the whole state, or set warm_start to explore."
         )
+    writer.rewind("warm_start")
+    writer.begin("warm_start", None if source == "adapter" or allowance.limited else config.warm_start_steps)
+    job.engine.restore(None)
+    if reason := _why_skipped(job, found, source, allowance, start):
+        writer.notice("warm_start_skipped", reason)
+        return False
+    if config.warm_start == "auto":
+        writer.notice("warm_start", f"The warm start {_REASONS[source]}.")
+    if source == "adapter":
+        job.take_weights(weights_of(Path(str(origin))))
+        writer.rewind_validation("warm_start", -1)
+        validator.start_from(validator.measure("warm_start", 0))
+        return True
+    # Explored examples and pairs can lead astray, so they are watched even in a run with no evaluation.
+    validator = validator.insisting() if source in ("explore", "dpo") and config.warm_start_steps >= 16 else validator
+    validator.start_from(start)
+    if config.thinking and source not in ("sft", "dpo"):
+        advice = "To keep its thinking, set warm_start_steps to 0, or give a file of replies that think."
+        writer.notice(
+            "no_thoughts", f"The warm start's examples hold no thoughts, so the model learns to skip them. {advice}"
+        )
+    student = Student(job, source, validator)
+    teacher = _teacher(job, found, source, str(origin), allowance)
+    if source != "dpo" and config.warm_start_steps >= WORTH_A_TRIAL and can_fit_top(job):
+        fit_top(student, teacher, allowance)
+    if not student.finished:
+        supervise(student, teacher, allowance.part("imitation", 1.0))
+    validator.settle(student.point)
+    return student.trained
+
+
+def _why_skipped(job: Job, found: Survey, source: str, allowance: Allowance, start: Point | None) -> str | None:
+    config = job.config
+    if source == "explore" and allowance.share_of(found.seconds, found.requests) * _LEAST_EXPLORED > 1:
+        return (
+            "There is no warm start: episodes are too costly to explore within the budget. Raise minutes, or name a "
+            "teacher or a data file in warm_start_from."
+        )
+    if config.warm_start != "auto" or config.warm_start_from or config.warm_start_steps < WORTH_A_TRIAL:
+        return None
+    if start and start.mastered:
+        return "The model already solves the validation problems, so it needs no warm start."
+    if source in ("explore", "borrow") and not config.from_run and needs_no_warm_start(job, start):
+        return "The model already beats random play, so it needs no warm start."
+    return None
+
+
+def _teacher(job: Job, found: Survey, source: str, origin: str, allowance: Allowance) -> Teacher:
+    match source:
+        case "expert":
+            return sources.expert_teacher(job, found.one_turn)
+        case "borrow":
+            return sources.borrowed_teacher(job, origin)
+        case "search":
+            return search_teacher(job, found, allowance)
+        case "teacher":
+            return endpoint_teacher(job, found, origin, allowance)
+        case "explore":
+            cheap = 0 < allowance.share_of(found.seconds, found.requests) < 1 / _CHEAP_EXPLORING
+            return sources.exploring_teacher(job, cheap)
+    return sources.file_teacher(job, source, Path(origin))

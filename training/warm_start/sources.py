@@ -1,4 +1,4 @@
-"""Where a warm start's examples come from. A source gives this rank's share of each step's batch."""
+"""The teachers that need no search: a scripted expert, a borrowed one, exploring, and a data file."""
 
 from __future__ import annotations
 
@@ -6,109 +6,146 @@ import random
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 from envs import registry
-from envs.actions import ActionFormat, TaggedText
-from envs.core import Environment, Episode, Problem, Transcript, key_of
-from envs.errors import BadInput, unknown
-from envs.tokens import Tokens
-from training.config import RunConfig
-from training.data.examples import Example, read_examples
+from envs.attempt import scripted_reply
+from envs.core import Agent, Episode, Problem, Reply, Script, key_of
+from training.data.examples import Example, read_data
 from training.job import Job
 from training.rollout import ScriptedAgent
-from training.rollout.problems import balanced_problems, first_problem
+from training.rollout.problems import balanced_problems, distinct_problems, first_problem
 from training.warm_start.explore import Explorer
+from training.warm_start.lessons import Lesson, Lessons, Renderer, Teacher, lessons_of
 
-Source = Callable[[int], list[Tokens]]
-"""For `dpo`, chosen and rejected rows alternate."""
+_Row = TypeVar("_Row")
 
+_CORRECT_FROM, _CORRECT_EVERY = 0.35, 4
+"""From this far into the warm start, the student plays on every fourth step. Its earlier mistakes are only wild."""
 
-def choose(env: Environment, config: RunConfig) -> tuple[str, str | None]:
-    """The source and what it draws on, or BadInput. It needs no model, so a bad choice is refused at once."""
-    source, origin = config.warm_start, config.warm_start_from
-    if source == "auto":
-        if "expert" in env.scripts:
-            return "expert", None
-        lender = _lender(env, TaggedText)
-        return ("borrow", lender) if lender else ("explore", None)
-    if source == "expert" and "expert" not in env.scripts:
-        raise BadInput(f"{env.name} has no scripted expert. Set warm_start to auto, explore, borrow, adapter or sft.")
-    if source == "borrow":
-        if origin is not None and origin not in registry.BUILT_IN:
-            raise unknown("built-in environment", origin, registry.BUILT_IN)
-        if (origin := _lender(env, ActionFormat, origin)) is None:
-            raise BadInput(f"That expert's actions are not of the kind {env.name} takes. Set warm_start to explore.")
-    if source in ("adapter", "sft", "dpo") and not (origin and Path(origin).expanduser().exists()):
-        wanted = "an earlier run's folder" if source == "adapter" else "a JSONL file"
-        raise BadInput(f"The {source} warm start needs {wanted} in warm_start_from, and {origin!r} does not exist.")
-    if source in ("sft", "dpo"):
-        read_examples(Path(str(origin)).expanduser(), source)
-    return source, origin
+read_once = lru_cache(1)(read_data)
+"""The file is read in the run's first seconds, to refuse a bad one, and is not parsed again."""
 
 
-def _lender(env: Environment, kind: type, only: str | None = None) -> str | None:
-    """A built-in whose expert writes the kind of action that `env` takes."""
-    for name in [only] if only else registry.BUILT_IN:
-        with closing(registry.load(name)) as built_in:
-            theirs, ours = built_in.action_format, env.action_format
-            same = (theirs.field, _fields(theirs)) == (ours.field, _fields(ours))
-            if same and isinstance(theirs, kind) and "expert" in built_in.scripts:
-                return name
-    return None
+def training_problems(job: Job, step: int) -> Sequence[Problem]:
+    """This rank's problems for a step."""
+    config = job.config
+    first = first_problem(config, "warm start")
+    if distinct := distinct_problems(job.env, "train", config.levels, config.task):
+        first -= first % distinct  # An epoch starts here, so the first pass meets every problem once.
+    first += (step - 1) * config.warm_start_batch
+    return job.ranks.share(
+        balanced_problems(job.env, "train", config.levels, config.task, config.warm_start_batch, first)
+    )
 
 
-def _fields(action_format: ActionFormat) -> set[str] | None:
-    schema = action_format.schema
-    if schema is None:
-        return None
-    return {name for branch in schema.get("anyOf", [schema]) for name in branch.get("properties", ())}
+def _steps_a_pass(job: Job) -> int | None:
+    config = job.config
+    distinct = distinct_problems(job.env, "train", config.levels, config.task)
+    return distinct and -(-distinct // config.warm_start_batch)
 
 
-def open_source(job: Job, source: str, origin: str | None) -> Source:
-    config, agent = job.config, job.agent()
+class _Corrected:
+    """The student plays until its first departure from the expert, who then takes over (DAgger).
 
-    def problems(env: Environment, levels: Sequence[int] | None, task: str | None, step: int) -> Sequence[Problem]:
-        first = first_problem(config, "warm start") + (step - 1) * config.warm_start_batch
-        return job.ranks.share(balanced_problems(env, "train", levels, task, config.warm_start_batch, first))
+    So the student learns the way back from its own mistakes, in states that the expert's episodes never reach.
+    """
 
-    def tokens(transcript: Transcript, imitate: Sequence[bool], prompt: str | None = None) -> Tokens:
-        whole = agent.chat.demonstration(prompt or job.env.prompt, transcript, imitate)
-        return replace(whole, choices=tuple(at for at in whole.choices if at.position < agent.max_context))
+    def __init__(self, student: Agent, expert: Script) -> None:
+        self._student, self._expert = student, expert
+        self._corrections: dict[int, tuple[int, str]] = {}
 
-    def imitations(episodes: Sequence[Episode]) -> list[Tokens]:
-        scored = [episode for episode in episodes if episode.reward is not None]
-        return [tokens(episode.transcript, [turn.valid for turn in episode.turns]) for episode in scored]
+    def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
+        replies: list[Reply | None] = [scripted_reply(self._expert, episode) for episode in episodes]
+        trusted = [number for number, episode in enumerate(episodes) if episode.key not in self._corrections]
+        for number, own in zip(trusted, self._student.reply([episodes[number] for number in trusted]), strict=True):
+            episode, right = episodes[number], replies[number]
+            if own and right and own.text.strip() != right.text.strip():
+                self._corrections[episode.key] = len(episode.turns), right.text
+                replies[number] = own
+        return replies
 
-    if source == "explore":
-        explorer = Explorer(job)
-        return lambda step: imitations(explorer.best_of(problems(job.env, config.levels, config.task, step), step))
+    def corrections(self, episode: Episode) -> list[str | None]:
+        turn, text = self._corrections.get(episode.key, (-1, None))
+        return [text if number == turn else None for number in range(len(episode.turns))]
 
-    if source in ("sft", "dpo"):
-        examples = read_examples(Path(str(origin)).expanduser(), source)
 
-        def row(example: Example) -> Tokens:
-            imitate = [turn >= example.given for turn in range(len(example.transcript.replies))]
-            return tokens(example.transcript, imitate, example.prompt)
+def _demonstrations(job: Job, problems: Sequence[Problem], student: Agent | None = None) -> list[Lesson]:
+    config, expert = job.config, job.env.scripts["expert"]
+    corrected = _Corrected(student, expert) if student else None
+    entries = [(problem, key_of(config.seed, "expert", problem)) for problem in problems]
+    return [
+        lesson
+        for episode in job.play(corrected or ScriptedAgent(expert), entries)
+        if episode.reward is not None
+        for lesson in lessons_of(episode, config.history, corrected.corrections(episode) if corrected else None)
+    ]
 
-        def from_file(step: int) -> list[Tokens]:
-            wanted = job.ranks.share(range((step - 1) * config.warm_start_batch, step * config.warm_start_batch))
-            epochs = {at // len(examples) for at in wanted}
-            orders = {at: random.Random(key_of(config.seed, at)).sample(examples, len(examples)) for at in epochs}
-            return [row(example) for at in wanted for example in orders[at // len(examples)][at % len(examples)]]
 
-        return from_file
+def expert_teacher(job: Job, one_turn: bool) -> Teacher:
+    student = job.agent()
 
-    def from_expert(step: int) -> list[Tokens]:
-        if source == "expert":
-            return demonstrate(job, problems(job.env, config.levels, config.task, step))
-        with closing(registry.load(str(origin))) as lender:
-            levels = [at for at in config.levels or () if at in lender.levels]
+    def lessons(step: int, progress: float) -> list[Lesson]:
+        corrects = not one_turn and progress >= _CORRECT_FROM and step % _CORRECT_EVERY == 0
+        return _demonstrations(job, training_problems(job, step), student if corrects else None)
+
+    return Teacher(lessons, _steps_a_pass(job))
+
+
+def borrowed_teacher(job: Job, name: str) -> Teacher:
+    """A built-in's expert on the built-in's own problems, under this run's prompt."""
+
+    def lessons(step: int, progress: float) -> list[Lesson]:
+        config = job.config
+        with closing(registry.load(name)) as lender:
+            levels = [level for level in config.levels or () if level in lender.levels]
             task = config.task if config.task in lender.tasks else None
-            return demonstrate(replace(job, env=lender), problems(lender, levels, task, step))
+            first = first_problem(config, "warm start") + (step - 1) * config.warm_start_batch
+            problems = balanced_problems(lender, "train", levels, task, config.warm_start_batch, first)
+            return _demonstrations(replace(job, env=lender), job.ranks.share(problems))
 
-    def demonstrate(where: Job, chosen: Sequence[Problem]) -> list[Tokens]:
-        entries = [(problem, key_of(config.seed, "expert", problem)) for problem in chosen]
-        return imitations(where.play(ScriptedAgent(where.env.scripts["expert"]), entries))
+    return Teacher(lessons)
 
-    return from_expert
+
+def exploring_teacher(job: Job, cheap: bool) -> Teacher:
+    explorer = Explorer(job, cheap)
+
+    def lessons(step: int, progress: float) -> list[Lesson]:
+        best = explorer.best_of(training_problems(job, step), step)
+        return [lesson for episode in best for lesson in lessons_of(episode, job.config.history)]
+
+    return Teacher(lessons)
+
+
+def file_teacher(job: Job, source: str, path: Path) -> Teacher:
+    config, render = job.config, Renderer(job)
+
+    def lesson(example: Example) -> Lesson:
+        return Lesson(example.transcript, example.imitate, prompt=example.prompt)
+
+    data = read_once(path, source, job.env.action_format).fitting(
+        lambda example: len(render.whole(lesson(example)).ids) <= render.max_context,
+        most=config.warm_start_steps * config.warm_start_batch,
+        seed=config.seed,
+    )
+    job.writer.notice("warm_start_data", f"The warm start's file has {data.summary()}")
+    steps_a_pass = -(-data.used // config.warm_start_batch)
+    return Teacher(in_epochs(job, data.examples, lambda row: list(map(lesson, row))), steps_a_pass)
+
+
+def in_epochs(job: Job, rows: Sequence[_Row], lessons_in: Callable[[_Row], list[Lesson]]) -> Lessons:
+    """Goes through `rows` again and again, each time in a new order."""
+    config = job.config
+
+    @lru_cache(2)
+    def order(epoch: int) -> list[int]:
+        return random.Random(key_of(config.seed, epoch)).sample(range(len(rows)), len(rows))
+
+    def lessons(step: int, progress: float) -> list[Lesson]:
+        wanted = job.ranks.share(range((step - 1) * config.warm_start_batch, step * config.warm_start_batch))
+        chosen = [divmod(number, len(rows)) for number in wanted] if rows else []
+        return [lesson for epoch, place in chosen for lesson in lessons_in(rows[order(epoch)[place]])]
+
+    return lessons

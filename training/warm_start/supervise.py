@@ -2,129 +2,168 @@
 
 from __future__ import annotations
 
-import logging
-import time
+import os
+import random
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from envs.core import key_of
 from envs.errors import GymdeckError
 from envs.tokens import Tokens
-from training.config import warm_start_seconds
-from training.job import Job
+from training.job.budget import Allowance, OutOfTime
+from training.policy.window import shared_length
 from training.rollout.groups import mean
-from training.rollout.problems import evaluation_problems
-from training.runs.records import WarmStartRow
-from training.warm_start.sources import Source
-
-_log = logging.getLogger(__name__)
+from training.warm_start.lessons import Teacher
+from training.warm_start.student import Student
 
 _DPO_BETA = 0.1
-_VALIDATION_PROBLEMS = 24
 _MAX_BAD_GRADIENTS = 16
+_VALIDATE_AT = (0.25, 0.6, 1.0)
+_WORTH_A_CURVE = 10
+_MOST_PASSES = 4
+"""Under a time limit, a finite set of examples is gone through at most this many times."""
+_TOKENS_A_STEP = 3000
+"""Under a time limit, a step takes no more than this of long episodes, so that there are enough steps."""
+_RATE_AFTER_FIT = float(os.environ.get("X_RATE", 0.2))
+_SHARE_FOR_REFERENCE = 0.2
 
-_Objective = Callable[[int, list[Tokens]], tuple[list[Tensor], Callable[[list[Tensor]], float]]]
-"""For a step's rows: each token's weight, and how to read the loss from their log-probabilities."""
+
+class _Gradient(NamedTuple):
+    weights: list[Tensor]
+    """For each row, the loss's derivative by each chosen token's log-probability."""
+    loss: Callable[[list[Tensor]], float]
+    """Reads the loss from the rows' log-probabilities."""
 
 
-def supervise(job: Job, name: str, source: Source) -> bool:
-    """Train on `source`, and say whether it had anything to train on."""
-    config, engine, writer = job.config, job.engine, job.writer
-    policy, steps = engine.policy, config.warm_start_steps
-    optimiser = torch.optim.AdamW(policy.trainable, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
-    scaler = torch.amp.GradScaler(policy.device.type, 1024.0, enabled=policy.precision == "fp16")
-    objective = _preference(job, source) if name == "dpo" else _imitation
-    # An expert's examples only get better with the decaying rate. Explored ones and pairs can lead astray.
-    checks = [0.5, 0.75, 1.0] if name in ("explore", "dpo") and steps >= 16 else []
-    best: tuple[float, list[Tensor]] | None = None
-    trained, bad, done = False, 0, 0.0
-    began = time.perf_counter()
+_Objective = Callable[[int, list[Tokens], list[float]], _Gradient]
 
-    for step in range(1, steps + 1):
-        started = time.perf_counter()
-        # How far the phase is, by its steps or by the clock, before this step and after it.
-        on_clock = job.ranks.first(lambda: (time.perf_counter() - began) / warm_start_seconds(config))
-        before, done = done, min(1.0, max(step / steps, on_clock * step / max(1, step - 1)))
-        row = WarmStartRow(step=step, source=name, seconds=0.0)
-        losses = job.ranks.each(partial(_gradient, job, source, objective, scaler, step))
-        if mean(losses) is not None:
-            job.ranks.average_gradients(policy.trainable)
-            scaler.unscale_(optimiser)
-            bad = 0 if torch.nn.utils.clip_grad_norm_(policy.trainable, config.max_grad_norm).isfinite() else bad + 1
-            if bad >= _MAX_BAD_GRADIENTS:
-                raise GymdeckError("The warm start's gradients are not finite. Lower warm_start_learning_rate.")
-            optimiser.param_groups[0]["lr"] = config.warm_start_learning_rate * rate_share(before, done)
-            if not bad:
-                scaler.step(optimiser)
-                trained = True
-            scaler.update()
-            engine.weights_changed()
-            row.loss = mean(losses)
-        if trained and any(before < at <= done for at in checks):
-            row.validation_reward, row.validation_fix_rate = _validate(job)
-            if row.validation_reward is not None and (best is None or row.validation_reward >= best[0]):
-                best = row.validation_reward, [at.detach().to("cpu", copy=True) for at in policy.trainable]
-        row.seconds = time.perf_counter() - started
-        writer.add_warm_start(row)
-        writer.progress(step)
-        _log.info("Warm start step %d: %s", step, "no examples" if row.loss is None else f"loss {row.loss:.3f}")
-        if done == 1:
+
+def supervise(student: Student, teacher: Teacher, allowance: Allowance) -> None:
+    """Trains the whole adapter on the teacher's lessons, until the steps, the allowance or the gains run out."""
+    job, config, first = student.job, student.job.config, student.step
+    steps = config.warm_start_steps - first
+    if config.minutes and teacher.steps_a_pass:
+        steps = min(steps, max(_MOST_PASSES * teacher.steps_a_pass, 2 * _WORTH_A_CURVE))
+    objective: _Objective = _imitation
+    if student.source == "dpo":
+        objective, steps = _preference(student, teacher, steps, allowance)
+        allowance = allowance.part("preferences", 1.0)
+    update = _Update(student, teacher, objective)
+    peak = config.warm_start_learning_rate * (_RATE_AFTER_FIT if student.fitted else 1.0)
+    marks = _VALIDATE_AT[student.fitted :] if steps >= _WORTH_A_CURVE else _VALIDATE_AT[-1:]
+    done, stalls, step = 0.0, 0, 0
+    # Episodes that outlast the allowance end the phase, and a resume must end it at the same step.
+    last = job.budget.decide("imitation was cut at", int) if job.budget.has_decided("imitation was cut at") else steps
+    while done < 1 and step < last:
+        step += 1
+        # How far the phase is, by its steps or by its allowance, before this step and after it.
+        before, done = done, min(1.0, max(step / steps, allowance.reading(step) * step / max(1, step - 1)))
+        try:
+            with job.within(allowance, 1.2):
+                loss = update(step, before, peak * rate_share(before, done))
+        except OutOfTime:
+            job.budget.decide("imitation was cut at", partial(int, step - 1))
             break
-
-    optimiser.zero_grad()
-    if best:
-        with torch.no_grad():
-            for parameter, value in zip(policy.trainable, best[1], strict=True):
-                parameter.copy_(value)
-        engine.weights_changed()
-    return trained
+        best = student.validator.best()
+        student.stepped(loss, any(before < mark <= done for mark in marks), total=first + round(step / done))
+        if point := student.point:
+            stalls = stalls + 1 if best and point.lead_over(best)[0] < 0 else 0
+            if config.minutes and (point.mastered or stalls > 1):
+                break
+    update.optimiser.zero_grad()
+    if student.trained and student.point is None:
+        student.point = student.validator.measure("warm_start", student.step)
 
 
 def rate_share(before: float, after: float) -> float:
-    """Up over the first twentieth of the phase, level, then down to nothing over the second half."""
+    """The rate rises over the first twentieth of the phase, and falls to nothing over its second half."""
     return min(20 * after, 1.0, 2 * (1 - before))
 
 
-def _gradient(job: Job, source: Source, objective: _Objective, scaler: torch.amp.GradScaler, step: int) -> float | None:
-    job.writer.raise_if_stopped()
-    rows = source(step)
-    weights, loss = objective(step, rows)
-    scale = scaler.scale(torch.ones((), device=job.engine.policy.device)).item()
-    scores = job.engine.backward(rows, [weight * scale for weight in weights])
-    return loss([at.logprobs for at in scores]) if any(row.choices for row in rows) else None
+class _Update:
+    def __init__(self, student: Student, teacher: Teacher, objective: _Objective) -> None:
+        self._student, self._teacher, self._objective = student, teacher, objective
+        policy = student.job.engine.policy
+        self.optimiser = torch.optim.AdamW(policy.trainable, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        self._scaler = torch.amp.GradScaler(policy.device.type, 1024.0, enabled=policy.precision == "fp16")
+        self._bad_steps = 0
+
+    def __call__(self, step: int, progress: float, rate: float) -> float | None:
+        """Takes a step, and gives its loss. None where the teacher had nothing."""
+        job = self._student.job
+        trainable = job.engine.policy.trainable
+        loss = mean(job.ranks.each(partial(self._backward, step, progress)))
+        if loss is None:
+            return None
+        job.ranks.average_gradients(trainable)
+        self._scaler.unscale_(self.optimiser)
+        finite = torch.nn.utils.clip_grad_norm_(trainable, job.config.max_grad_norm).isfinite()
+        self._bad_steps = 0 if finite else self._bad_steps + 1
+        if self._bad_steps >= _MAX_BAD_GRADIENTS:
+            raise GymdeckError("The warm start's gradients are not finite. Lower warm_start_learning_rate.")
+        self.optimiser.param_groups[0]["lr"] = rate
+        if finite:
+            self._scaler.step(self.optimiser)
+            self._student.trained = True
+        self._scaler.update()
+        job.engine.weights_changed()
+        return loss
+
+    def _backward(self, step: int, progress: float) -> float | None:
+        student, job = self._student, self._student.job
+        job.writer.raise_if_stopped()
+        weighted = [(student.render(lesson), lesson.weight) for lesson in self._teacher.lessons(step, progress)]
+        if job.config.minutes and student.source != "dpo":
+            weighted = _within_tokens(weighted, random.Random(key_of(job.config.seed, "rows", step)))
+        rows = [row for row, _ in weighted]
+        gradient = self._objective(step, rows, [weight for _, weight in weighted])
+        scale = self._scaler.scale(torch.ones((), device=job.engine.policy.device)).item()
+        scores = job.engine.backward(rows, [weights * scale for weights in gradient.weights])
+        return gradient.loss([score.logprobs for score in scores]) if any(row.choices for row in rows) else None
 
 
-def _imitation(step: int, rows: list[Tokens]) -> tuple[list[Tensor], Callable[[list[Tensor]], float]]:
-    count = max(1, sum(len(row.choices) for row in rows))
-    weights = [torch.full((len(row.choices),), -1 / count) for row in rows]
-    return weights, lambda logprobs: -torch.cat(logprobs).mean().item()
+def _within_tokens(weighted: list[tuple[Tokens, float]], rng: random.Random) -> list[tuple[Tokens, float]]:
+    shared = shared_length([row.ids for row, _ in weighted])
+    kept, tokens = [], 0
+    for row, weight in rng.sample(weighted, len(weighted)):
+        if tokens < _TOKENS_A_STEP:
+            kept.append((row, weight))
+        tokens += len(row.ids) - shared
+    return kept
 
 
-def _preference(job: Job, source: Source) -> _Objective:
-    """DPO. The reference is the model as it is now, so its scores are all taken before the first step."""
+def _imitation(step: int, rows: list[Tokens], shares: list[float]) -> _Gradient:
+    total = max(1.0, sum(len(row.choices) * share for row, share in zip(rows, shares, strict=True)))
+    weights = [torch.full((len(row.choices),), -share / total) for row, share in zip(rows, shares, strict=True)]
+    return _Gradient(weights, lambda logprobs: (torch.cat(logprobs) @ torch.cat(weights)).item())
+
+
+def _preference(student: Student, teacher: Teacher, steps: int, allowance: Allowance) -> tuple[_Objective, int]:
+    """DPO, and the steps that it can take. The reference is the model as it is now, so all its scores come first."""
+    job = student.job
 
     def margins(rows: list[Tokens]) -> Tensor:
         job.writer.raise_if_stopped()
         totals = torch.tensor([scores.logprobs.sum() for scores in job.engine.score(rows)])
         return totals[0::2] - totals[1::2]
 
-    steps = range(1, job.config.warm_start_steps + 1)
-    reference: dict[int, Tensor] = {}
-    job.ranks.each(lambda: reference.update((step, margins(source(step))) for step in steps))
+    reference: list[Tensor] = []
+    while len(reference) < steps and (
+        not reference or allowance.reading(f"reference {len(reference)}") < _SHARE_FOR_REFERENCE
+    ):
+        rows = [student.render(lesson) for lesson in teacher.lessons(len(reference) + 1, 0.0)]
+        job.ranks.each(lambda rows=rows: reference.append(margins(rows)))  # type: ignore[misc]
 
-    def objective(step: int, rows: list[Tokens]) -> tuple[list[Tensor], Callable[[list[Tensor]], float]]:
-        gains = _DPO_BETA * (margins(rows) - reference[step])
-        pulls = (_DPO_BETA * torch.sigmoid(-gains) / max(1, len(gains))).tolist()
-        weights = [torch.full((len(row.choices),), pulls[at // 2] * (-1, 1)[at % 2]) for at, row in enumerate(rows)]
-        return weights, lambda logprobs: -torch.nn.functional.logsigmoid(gains).mean().item()
+    def objective(step: int, rows: list[Tokens], shares: list[float]) -> _Gradient:
+        gains = _DPO_BETA * (margins(rows) - reference[step - 1])
+        slopes = (_DPO_BETA * torch.sigmoid(-gains) / max(1, len(gains))).tolist()
+        weights = []
+        for chosen, rejected, slope in zip(rows[0::2], rows[1::2], slopes, strict=True):
+            weights += [torch.full((len(chosen.choices),), -slope), torch.full((len(rejected.choices),), slope)]
+        return _Gradient(weights, lambda logprobs: -torch.nn.functional.logsigmoid(gains).mean().item())
 
-    return objective
-
-
-def _validate(job: Job) -> tuple[float | None, float | None]:
-    config = job.config
-    entries = evaluation_problems(job.env, "validation", config.levels, config.task, _VALIDATION_PROBLEMS, config.seed)
-    episodes = job.play_shared(job.agent(), entries)
-    return mean(episode.reward for episode in episodes), mean(episode.fixed for episode in episodes)
+    return objective, len(reference)

@@ -109,12 +109,11 @@ def test_what_is_given_beats_the_environment_which_beats_the_preset(monkeypatch)
 
 
 def test_lengths_that_suit_the_easiest_levels_are_not_forced_on_harder_ones():
-    assert (
-        preview(make_config({"env": "sysadmin", "levels": 1})).max_turns
-        == preview(make_config({"env": "sysadmin"})).max_turns
-        == 2
-    )
-    assert preview(make_config({"env": "sysadmin", "levels": "0-3"})).max_turns == 8
+    assert preview(make_config({"env": "sysadmin", "levels": 1})).max_turns == 4
+    assert preview(make_config({"env": "payments"})).max_turns == 1
+    for levels in ("0-2", "all"):
+        config = preview(make_config({"env": "payments", "levels": levels}))
+        assert (config.levels, config.max_turns) == ((0, 1, 2), 12)
 
 
 def test_quick_takes_ten_minutes_unless_its_length_is_given_some_other_way():
@@ -188,7 +187,7 @@ def test_the_manual_lists_every_setting_with_its_default_and_every_command():
         expected[name] = f"{shown} | {RunConfig.model_fields[name].description}"
     assert rows == expected
     for module in (ROOT / "gymdeck" / "commands").glob("[a-z]*.py"):
-        assert f"`gymdeck {module.stem}" in page
+        assert f"`gymdeck {module.stem.replace('_', '-')}" in page
 
 
 def test_every_setting_is_a_flag(capsys):

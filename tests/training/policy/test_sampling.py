@@ -216,10 +216,10 @@ def test_a_grammar_allows_a_thinking_block_first(tmp_path):
     assert json.loads(action)["pick"] in ("left", "right")
 
 
-def test_an_episode_ends_when_its_context_is_full(tiny_model):
+def test_an_episode_goes_on_when_its_context_is_full_unless_even_the_prompt_does_not_fit(tiny_model):
     engine = Engine(trainable(tiny_model))
     episodes = play(engine, Chatter(), max_context=80)
-    assert End.OUT_OF_CONTEXT in {episode.end for episode in episodes}
+    assert End.OUT_OF_CONTEXT not in {episode.end for episode in episodes}
     assert all(len(tokens_of(episode).ids) <= 80 and episode.reward is not None for episode in episodes)
     env = Chatter()
     env.instructions = "zq " * 100

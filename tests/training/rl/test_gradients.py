@@ -16,6 +16,7 @@ from envs.actions import JsonAction
 from tests import tiny
 from tests.training.parts import Chatter, gradient, play, relative_error, shake, tokens_of, trainable
 from training.config import RunConfig
+from training.policy.agent import token_rows
 from training.policy.engine import Engine
 from training.rl import trl_bridge
 from training.rl.trainer import grpo_arguments
@@ -260,3 +261,39 @@ def test_the_names_of_trl_that_we_rely_on_have_not_moved():
 )
 def test_the_guard_notices_each_way_that_a_name_can_move(name, member):
     assert moved_names(f"class Bridge(GRPOTrainer):\n    {member}", GRPOTrainer) == {name}
+
+
+def test_an_episode_in_several_windows_gets_one_advantage_on_all_its_choices(tiny_model, tmp_path):
+    policy = trainable(tiny_model)
+    engine, watch = Engine(policy), Gradients(policy)
+    episodes = play(engine, Chatter(), groups=1, history=0)
+    rows, rewards = (
+        [token_rows(episode) for episode in episodes],
+        torch.tensor([episode.reward for episode in episodes]),
+    )
+    advantages = (rewards - rewards.mean()) / sum(len(row.choices) for own in rows for row in own)
+    weights = [
+        torch.full((len(row.choices),), -advantage)
+        for own, advantage in zip(rows, advantages, strict=True)
+        for row in own
+    ]
+    engine.backward([row for own in rows for row in own], weights)
+    expected = gradient(policy)
+    rollouts = [
+        Rollout(own[-1], episode.reward, False, tuple(own[:-1])) for own, episode in zip(rows, episodes, strict=True)
+    ]
+    EngineTrainer(
+        engine, arguments(policy, tmp_path, groups=1, scale_rewards="none"), lambda step: rollouts, callbacks=[watch]
+    ).train()
+    assert max(map(len, rows)) > 1 and relative_error(watch.seen[0], expected) < 1e-4
+
+
+def test_the_loss_scale_starts_low_enough_not_to_throw_batches_away(tiny_model, tmp_path, monkeypatch):
+    policy, initialise = trainable(tiny_model), GRPOTrainer.__init__
+
+    def as_under_fp16(trainer, *args, **more):
+        initialise(trainer, *args, **more)
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+
+    monkeypatch.setattr(GRPOTrainer, "__init__", as_under_fp16)
+    assert EngineTrainer(Engine(policy), arguments(policy, tmp_path), list).accelerator.scaler.get_scale() == 1024

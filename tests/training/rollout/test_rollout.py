@@ -1,9 +1,10 @@
+import itertools
 import threading
 
 import pytest
 
 from envs.core import End, Environment, Reply, Session, Step, key_of
-from envs.errors import Outage, ServerError
+from envs.errors import CallFailed, CallTimedOut, Outage, ServerError
 from tests.training.parts import AnyText
 from training.rollout import Patience, play
 
@@ -128,3 +129,41 @@ def test_a_lasting_outage_is_an_error_and_not_a_reward(sessions):
 def test_an_error_that_cannot_pass_is_raised_at_once_with_every_session_closed():
     with pytest.raises(ServerError):
         records(Counting(failing(lambda count, *call: count == 20, ServerError), remote=True))
+
+
+class Ones:
+    def __init__(self, text="1", turns=99):
+        self.text, self.turns = text, turns
+
+    def reply(self, episodes):
+        return [Reply(self.text) if len(episode.turns) < self.turns else None for episode in episodes]
+
+
+def test_leaving_early_for_want_of_context_never_pays():
+    env = Counting()
+    for text, early, whole in (("-1", -3, -3), ("1", 1, 3)):
+        played = [play(env, Ones(text, turns), [(env.problem(0), 0)])[0] for turns in (1, 99)]
+        assert [(episode.end, episode.reward) for episode in played] == [
+            (End.OUT_OF_CONTEXT, early),
+            (End.OUT_OF_TURNS, whole),
+        ]
+
+
+def test_an_episode_in_which_the_users_code_fails_is_played_again_unless_failures_are_frequent():
+    def failing(every, error=CallFailed):
+        calls = itertools.count(1)
+
+        def fault(call, seed, turn):
+            if next(calls) % every == 0:
+                raise error("It broke.")
+
+        return Counting(fault)
+
+    env, told = failing(50), []
+    entries = [(env.problem(seed), 0) for seed in range(40)]
+    assert [episode.reward for episode in play(env, Ones(), entries, on_failure=told.append)] == [3] * 40
+    assert len(told) == 3 and not env.live
+    for env in (failing(5), failing(50, CallTimedOut)):
+        with pytest.raises(CallFailed, match="It broke"):
+            play(env, Ones(), entries)
+        assert not env.live

@@ -2,15 +2,10 @@ import json
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from envs.core import Transcript
-from envs.errors import BadInput
 from tests.training.running import rows, sides, train, weights
-from training.data.examples import Example, read_examples
 
-LEARN = {"steps": 0, "warm_start_steps": 30, "warm_start_learning_rate": 5e-3, "eval_episodes": 32}
+LEARN = {"steps": 0, "warm_start_steps": 30, "warm_start_learning_rate": 5e-3, "eval_episodes": 32, "top_fit": False}
 
 
 def fix_rates(run):
@@ -25,14 +20,14 @@ def written(path, lines):
 @pytest.fixture(scope="module")
 def explored(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("explored")
-    return train(folder / "run", tiny_model, env=sides(folder), lora_rank=8, **LEARN)
+    return train(folder / "run", tiny_model, env=sides(folder), warm_start="explore", lora_rank=8, **LEARN)
 
 
 def test_with_no_expert_exploring_and_imitating_the_best_learns(explored):
     before, after = fix_rates(explored)
     assert before < 0.75 and after > 0.9
     assert {row.source for row in explored.warm_start()} == {"explore"}
-    assert [row.step for row in explored.warm_start() if row.validation_reward is not None] == [15, 23, 30]
+    assert [row.step for row in explored.warm_start() if row.validation_reward is not None] == [8, 18, 30]
 
 
 def test_an_earlier_runs_adapter_is_taken_whatever_its_rank(explored, tiny_model, tmp_path):
@@ -99,54 +94,3 @@ def test_a_mastered_task_whose_success_is_unknown_is_not_called_hopeless(tiny_mo
     settings = {"warm_start": "explore", "warm_start_steps": 12, "warm_start_batch": 2, "eval_episodes": 0}
     run = train(tmp_path / "run", tiny_model, env=env, **LEARN | settings | {"steps": 10, "temperature": 0.01})
     assert {row.flat_groups for row in run.steps()} == {1} and "no_signal" not in run.notices
-
-
-def message(role, content):
-    return {"role": role, "content": content}
-
-
-def test_the_usual_shapes_of_data_are_read(tmp_path):
-    chat = [message("System", "s"), message("human", "a"), message("user", "b"), message("assistant", "c")]
-    lines = [
-        {"Messages": chat},
-        {"prompt": "p", "completion": "c"},
-        {"prompt": [*chat, message("user", "d")], "chosen": "e"},
-    ]
-    assert read_examples(written(tmp_path / "a.jsonl", lines), "sft") == [
-        (Example("s", Transcript(("a\n\nb", ""), ("c",))),),
-        (Example(None, Transcript(("p", ""), ("c",))),),
-        (Example("s", Transcript(("a\n\nb", "d", ""), ("c", "e")), given=1),),
-    ]
-
-
-def test_a_bad_row_names_its_line(tmp_path):
-    file = written(
-        tmp_path / "a.jsonl", [{"prompt": "p", "chosen": "c", "rejected": "r"}, {"prompt": "p", "chosen": "c"}]
-    )
-    with pytest.raises(BadInput, match='line 2: "rejected" is missing'):
-        read_examples(file, "dpo")
-
-
-def test_any_row_is_read_or_refused_in_words(tmp_path):
-    roles = st.sampled_from(["system", "user", "assistant", "tool", "other"])
-    values = st.one_of(
-        st.none(),
-        st.integers(),
-        st.text(max_size=2),
-        st.lists(st.builds(message, roles, st.just("x") | st.none()), max_size=5),
-    )
-
-    @settings(derandomize=True, deadline=None, max_examples=300)
-    @given(
-        st.dictionaries(st.sampled_from(["messages", "prompt", "completion", "chosen", "rejected"]), values),
-        st.sampled_from(["sft", "dpo"]),
-    )
-    def holds(row, source):
-        try:
-            (examples,) = read_examples(written(tmp_path / "a.jsonl", [row]), source)
-        except BadInput as refusal:
-            assert "line 1" in str(refusal)
-        else:
-            assert all(len(at.transcript.observations) - 1 == len(at.transcript.replies) > at.given for at in examples)
-
-    holds()

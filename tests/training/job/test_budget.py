@@ -1,0 +1,112 @@
+"""Whole runs under a budget. Their clock counts the environment's calls, so that nothing here depends on real time."""
+
+import shutil
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.training.running import prepared, rows, weights
+from tests.training.toys import Corridor, Wager, using
+from training import pipeline
+from training.job import budget
+from training.runs import Run, RunWriter, Stopped, remaining_seconds
+
+BLANK = dict.fromkeys(("steps", "groups", "group_size", "warm_start_steps", "eval_episodes"))
+
+
+def timed(monkeypatch, env, seconds_a_call):
+    clock = SimpleNamespace(monotonic=lambda: env.requests * seconds_a_call, time=time.time)
+    monkeypatch.setattr(budget, "time", clock)
+    return using(monkeypatch, env) | BLANK
+
+
+def finish(path, model, **settings):
+    pipeline.run(prepared(path, model, **settings))
+    return Run(path)
+
+
+@pytest.fixture(scope="module")
+def ten_minutes(tiny_model, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        env = Wager()
+        return finish(tmp_path_factory.mktemp("budget") / "run", tiny_model, **timed(monkeypatch, env, 0.1)), env
+
+
+def test_the_defaults_learn_with_no_expert_within_the_minutes_and_show_it(ten_minutes):
+    run, _ = ten_minutes
+    assert 500 < run.decisions()[-1].spent <= 600
+    assert {(row.source, row.method) for row in run.warm_start()} == {("search", "top_fit")}
+    curve = run.validation()
+    assert len(curve) >= 5 and [row.phase for row in curve][:2] == ["base_model", "warm_start"]
+    assert curve[-1].step == len(run.steps()) and len({row.episodes for row in curve[1:]}) == 1
+    assert all(row.reward_interval[0] < row.reward < row.reward_interval[1] for row in curve)
+    verdicts = {(row["before"], row["after"]): row["verdict"] for row in run.results["comparisons"]}
+    assert verdicts["constant", "trained_model"] == "better" and ("search", "trained_model") in verdicts
+
+
+def test_grpo_gets_a_quarter_of_the_training_time_and_its_rate_decays_by_the_clock(ten_minutes):
+    run, _ = ten_minutes
+    given = {row.name: row.value for row in run.decisions()}
+    (warm_start, *_), (grpo_start, _, grpo_seconds, _) = given["warm start"], given["grpo"]
+    assert grpo_seconds >= (grpo_start - warm_start) / 3
+    assert len(run.steps()) < run.config.steps and run.steps()[-1].learning_rate < 0.4 * run.config.learning_rate
+
+
+def test_the_search_sees_training_problems_only(ten_minutes):
+    run, env = ten_minutes
+    held_out = sum(problem.split == "test" for problem in env.opened)
+    assert held_out - sum(row["problem"]["split"] == "test" for row in rows(run.path)) <= 4  # The Demo's examples.
+
+
+def test_recorded_decisions_give_the_same_run_on_a_machine_of_another_speed(
+    ten_minutes, tiny_model, tmp_path, monkeypatch
+):
+    first, _ = ten_minutes
+    path = prepared(tmp_path, tiny_model, **timed(monkeypatch, Wager(), 0.001)).path
+    for name in ("decisions.jsonl", "search.json"):
+        shutil.copy(first.path / name, path)
+    pipeline.run(RunWriter(path))
+    expected = weights(first.path)
+    assert all(torch.equal(value, expected[name]) for name, value in weights(path).items())
+    assert [row.reward for row in Run(path).validation()] == [row.reward for row in first.validation()[1:]]
+
+
+def test_a_server_beyond_this_machine_gets_no_more_than_its_requests(tiny_model, tmp_path, monkeypatch):
+    env = Corridor(metered=True)
+    run = finish(tmp_path, tiny_model, **timed(monkeypatch, env, 1e-6), max_requests=3000)
+    assert 1000 < env.requests <= 3000 and run.results["trained_model"]["all"]["episodes"] > 3
+
+
+def test_episodes_that_take_minutes_still_end_in_time_with_an_honest_report(tiny_model, tmp_path, monkeypatch):
+    env = Wager(max_turns=50)
+    run = finish(tmp_path, tiny_model, **timed(monkeypatch, env, 0.6))
+    assert run.decisions()[-1].spent < 660 and run.results["trained_model"]["all"]["episodes"] <= 3
+    assert "no_grpo" in run.notices and "better than" not in run.results["verdict"].replace("is better than", "")
+
+
+def test_the_time_left_follows_the_budgets_clock(tiny_model, tmp_path):
+    writer = prepared(tmp_path, tiny_model, **BLANK)
+    writer.begin("grpo")
+    writer.add_decision(budget.DecisionRow(name=None, value=None, spent=300, requests=0, time=time.time()))
+    assert remaining_seconds(writer.run) == pytest.approx(300, rel=0.1)
+
+
+def test_an_evaluation_keeps_its_finished_episodes_across_a_stop(tiny_model, tmp_path, monkeypatch):
+    env = Wager()
+    writer = prepared(tmp_path, tiny_model, **using(monkeypatch, env), steps=0, eval_episodes=40)
+    add = RunWriter.add_episodes
+
+    def stopping(self, phase, *rest):
+        add(self, phase, *rest)
+        if phase == "base_model" and self is writer:
+            writer.request_stop()
+
+    monkeypatch.setattr(RunWriter, "add_episodes", stopping)
+    with pytest.raises(Stopped):
+        pipeline.run(writer)
+    env.opened.clear()
+    pipeline.run(RunWriter(tmp_path))
+    assert [row["group"] for row in rows(tmp_path) if row["phase"] == "base_model"] == list(range(40))
+    assert sum(problem.split == "test" for problem in env.opened) == 8 + 40

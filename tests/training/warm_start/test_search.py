@@ -1,0 +1,90 @@
+import json
+
+import pytest
+
+from envs.core import key_of
+from tests.training.toys import Corridor, NumberedWager, Toy, Wager, choice
+from training.policy.fields import list_actions
+from training.rollout import play
+from training.warm_start.search.search import Search
+
+
+def searched(env, rounds, tries=1):
+    search = Search(env, list_actions(env.action_format, None), lambda agent, entries: play(env, agent, entries), 0)
+    for number in range(rounds):
+        search.explore([env.problem(64 * number + seed) for seed in range(64)], tries)
+    fresh = [(env.problem(10**6 + seed), key_of(seed)) for seed in range(100)]
+    policy = search.policy(lambda agent: play(env, agent, fresh))
+    lessons = {
+        state: {json.loads(reply)["move"]: chance for reply, chance in moves} for state, moves in search.lessons(policy)
+    }
+    return search, policy, lessons
+
+
+def test_a_distant_reward_is_found_with_legal_moves_only_and_the_search_then_ends():
+    search, policy, lessons = searched(Corridor(), 4)
+    assert lessons == {f"place: {place}, goal: 6": {"right": 1.0} for place in range(6)}
+    assert search.settled and policy.regression is None
+
+
+def test_luck_is_not_rewarded():
+    search, _, lessons = searched(Wager(), 12)
+    assert lessons == {"odds: good good good good": {"bet": 1.0}, "odds: poor poor poor poor": {"pass": 1.0}}
+    assert not search.settled
+
+
+def test_values_are_pooled_over_similar_observations_where_none_comes_twice():
+    _, policy, lessons = searched(NumberedWager(), 10)
+    right = [moves == {"bet" if "good" in state else "pass": 1.0} for state, moves in lessons.items()]
+    assert policy.regression and len(right) > 1000 and sum(right) > 0.97 * len(right)
+
+
+class RunningScore(Corridor):
+    """Pays the place reached so far. Summed, that would pay for dawdling near the goal."""
+
+    returns, max_turns = "last", 30
+
+    def act(self, state, action, rng):
+        _, done = super().act(state, action, rng)
+        return state["place"], done
+
+
+def test_a_running_score_is_not_summed():
+    assert searched(RunningScore(), 4)[2]["place: 5, goal: 6"] == {"right": 1.0}
+
+
+class Riddle(Toy):
+    """One turn, and an answer that no pattern in the observation gives away."""
+
+    action_format, max_turns = choice("a", "b", "c"), 1
+
+    def begin(self, rng):
+        return rng.randrange(10**9)
+
+    def show(self, state):
+        return str(state)
+
+    def act(self, state, action, rng):
+        return float(action["move"] == "abc"[state % 3]), True
+
+
+def test_with_one_turn_every_action_is_tried_on_each_problem():
+    _, _, lessons = searched(Riddle(), 2, tries=3)
+    assert len(lessons) == 128 and all(moves == {"abc"[int(state) % 3]: 1.0} for state, moves in lessons.items())
+
+
+@pytest.mark.parametrize(
+    ("field", "fixed", "count"),
+    [
+        ({"type": "boolean"}, None, 4),
+        ({"type": "integer", "minimum": 1, "maximum": 5}, None, 10),
+        ({"anyOf": [{"enum": [1, 2]}, {"type": "null"}]}, None, 6),
+        ({"type": "number", "minimum": 0, "maximum": 1}, None, 6),
+        ({"type": "integer", "minimum": 0, "maximum": 1000}, None, None),
+        ({"type": "string"}, None, None),
+        ({"type": "string"}, {"other": "ok"}, 2),
+    ],
+)
+def test_actions_are_listed_where_every_field_has_few_values(field, fixed, count):
+    actions = list_actions(choice("a", "b", other=field), fixed)
+    assert (actions and len(actions)) == count

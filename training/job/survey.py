@@ -1,0 +1,110 @@
+"""The first seconds of a run: a few random episodes, to learn what an episode costs and how to make it cheaper."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+from envs.core import key_of
+from envs.errors import GymdeckError, unknown
+from training.config.resolve import changed
+from training.config.settings import WHOLE_HISTORY
+from training.job.history import choose_history
+from training.job.idle_fields import idle_fields
+from training.job.job import Job
+from training.policy.fields import branches, list_actions
+from training.rollout import ScriptedAgent
+from training.rollout.constant import promising_replies
+from training.rollout.problems import balanced_problems, first_problem
+
+_log = logging.getLogger(__name__)
+
+_EPISODES = 16
+_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The means are for an episode of random play."""
+
+    seconds: float
+    requests: float
+    turns: float
+    tokens: float
+    """Of its observations and replies."""
+    one_turn: bool
+    replies: list[str]
+    """The valid replies that were played, those that earned most first."""
+    history: int
+    fixed_fields: dict[str, Any]
+
+
+def survey(job: Job) -> Survey:
+    """Measures the environment, and fills in `history` and `fixed_fields` where they were left blank."""
+    config, writer = job.config, job.writer
+    _refuse_unknown_fields(job)
+    measured = {} if job.budget.has_decided("survey") else asdict(_measured(job))
+    found = Survey(**job.budget.decide("survey", lambda: measured))
+    # A run of the first release that is resumed keeps the view of an episode that it has trained on.
+    if not writer.completed("baselines"):
+        writer.update_config(changed(config, {"history": found.history, "fixed_fields": found.fixed_fields}))
+        if config.history is None and found.history != WHOLE_HISTORY:
+            seen = f"the first observation and up to {found.history} of the latest turns"
+            view = f"{seen}, since whole episodes are long" if found.history else "the latest observation alone"
+            writer.notice("history", f"The model sees {view}. If it needs to remember more, set history.")
+        if config.fixed_fields is None and found.fixed_fields:
+            names = ", ".join(found.fixed_fields)
+            writer.notice(
+                "fixed_fields",
+                f"No reward depended on {names}, so the model spends no tokens there. To have it write them, set "
+                "fixed_fields to {}.",
+            )
+    return found
+
+
+def _refuse_unknown_fields(job: Job) -> None:
+    fields = [name for branch in branches(job.env.action_format.schema or {}) for name in branch.get("properties", ())]
+    for name in job.config.fixed_fields or ():
+        if name not in fields:
+            raise unknown("action field in fixed_fields", name, dict.fromkeys(fields))
+
+
+def _measured(job: Job) -> Survey:
+    config, env, budget = job.config, job.env, job.budget
+    problems = balanced_problems(env, "train", config.levels, config.task, _EPISODES, first_problem(config, "survey"))
+    entries = [(problem, key_of(config.seed, "survey", number)) for number, problem in enumerate(problems)]
+    allowance, wander = budget.share("survey time", _SHARE), ScriptedAgent(env.scripts["random"])
+    began, requests = budget.spent, budget.requests
+    played = [episode for batch in job.play_while_affordable(wander, entries, allowance, 1) for episode in batch]
+    count = max(1, len(played))
+    costs = (budget.spent - began) / count, (budget.requests - requests) / count
+    if played and all(episode.reward is None for episode in played):
+        raise GymdeckError(f"No episode could be scored. {played[0].error}")
+    # Where not even one episode could be afforded, the start of one still shows what a turn is like.
+    episodes = [episode for episode in played if episode.reward is not None] or job.play(wander, entries[:1], None, 2)
+    fixed = config.fixed_fields if config.fixed_fields is not None else idle_fields(job, episodes)
+    encode = job.engine.policy.chat(config.thinking).encode
+    turns = [turn for episode in episodes for turn in episode.turns]
+    turn_tokens = fmean([len(encode(turn.step.observation + turn.reply.text)) for turn in turns[:64]] or [0])
+    start_tokens = fmean(len(encode(episode.start.observation)) for episode in episodes)
+    room = job.agent().max_context - len(encode(env.prompt)) - start_tokens - (config.max_new_tokens or 0)
+    few_actions = list_actions(env.action_format, fixed) is not None
+    history = config.history
+    if history is None:
+        history = choose_history(
+            episodes, config.max_turns or 1, turn_tokens, room, config.preset == "quick", few_actions
+        )
+    mean_turns = len(turns) / len(episodes) if played else config.max_turns or 1
+    found = Survey(
+        *costs,
+        turns=mean_turns,
+        tokens=start_tokens + mean_turns * turn_tokens,
+        one_turn=all(len(episode.turns) == 1 for episode in episodes),
+        replies=promising_replies(episodes),
+        history=history,
+        fixed_fields=fixed,
+    )
+    _log.info("A random episode takes %.3g s, %.3g turns and %d tokens", found.seconds, found.turns, found.tokens)
+    return found

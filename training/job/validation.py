@@ -1,0 +1,160 @@
+"""The validation curve, and the best weights along it.
+
+Every point plays the same validation problems with the same random numbers, so that two points differ by what was
+learned between them. The test problems never choose weights.
+"""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Literal
+
+from envs.core import Episode
+from training.job.job import Job
+from training.job.survey import Survey
+from training.job.testing import first_batch
+from training.report.statistics import mean_interval, rate_interval
+from training.rollout.groups import mean
+from training.rollout.problems import evaluation_problems
+from training.runs import files
+from training.runs.records import ValidationRow
+
+Phase = Literal["base_model", "warm_start", "grpo"]
+
+SHARE = 0.017
+"""Of the whole budget, for each point."""
+_PROBLEMS, _MOST_PROBLEMS = 24, 1000
+_CLEARLY = 1.5
+"""Standard errors. The best of several noisy points is probably lucky, so a close call goes to the latest weights."""
+_LATEST_FIRST = ("warm_start", "base_model")
+_MASTERED = 0.98
+_COUNT = "validation problems"
+
+
+@dataclass(frozen=True)
+class Point:
+    label: str
+    rewards: list[float | None]
+    fix_rate: float | None = None
+
+    @property
+    def reward(self) -> float | None:
+        return mean(self.rewards)
+
+    @property
+    def mastered(self) -> bool:
+        return len(self.rewards) >= _PROBLEMS and (self.fix_rate or 0) >= _MASTERED
+
+    def lead_over(self, other: Point) -> tuple[float, float]:
+        """The mean difference over the problems that both have scored, and its standard error."""
+        pairs = zip(self.rewards, other.rewards, strict=False)
+        gaps = [ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None]
+        return (fmean(gaps), stdev(gaps) / len(gaps) ** 0.5) if len(gaps) > 1 else (0.0, 0.0)
+
+    def clearly_beats(self, other: Point) -> bool:
+        lead, error = self.lead_over(other)
+        return lead > _CLEARLY * error + 1e-9
+
+
+class Validator:
+    def __init__(self, job: Job, found: Survey, insist: bool = False) -> None:
+        self._job, self._found = job, found
+        self._folder = job.writer.path / "best"
+        self._wanted = insist or job.config.eval_episodes > 0
+
+    def insisting(self) -> Validator:
+        """One that measures even in a run with no evaluation."""
+        return Validator(self._job, self._found, insist=True)
+
+    def seconds_an_episode(self) -> float:
+        """What the model's episodes took at the latest phase's first point, or else what random ones did."""
+        budget, names = self._job.budget, [f"seconds an episode in {phase}" for phase in _LATEST_FIRST]
+        return next((budget.decide(name, float) for name in names if budget.has_decided(name)), self._found.seconds)
+
+    def measure(self, phase: Phase, step: int) -> Point | None:
+        """Adds a point for the weights as they are, and saves them if they are the best so far."""
+        job, started = self._job, self._job.budget.spent
+        if not self._wanted:
+            return None
+        drafts = job.engine.state()
+        episodes = self._play(phase, step)
+        job.engine.restore(drafts)  # Training goes on as if nothing had been sampled.
+        scored = [episode for episode in episodes if episode.reward is not None]
+        if job.budget.limited:
+            seconds = (job.budget.spent - started) / max(1, len(episodes))
+            job.budget.decide(f"seconds an episode in {phase}", lambda: seconds)
+        if not scored:
+            return None
+        rewards = [episode.reward or 0.0 for episode in scored]
+        fixed = [float(episode.fixed) for episode in scored if episode.fixed is not None]
+        row = ValidationRow(
+            phase=phase,
+            step=step,
+            seconds=round(job.writer.status.elapsed_seconds, 3),
+            reward=fmean(rewards),
+            fix_rate=mean(fixed),
+            episodes=len(scored),
+            reward_interval=mean_interval(rewards),
+            fix_rate_interval=rate_interval(fixed) if fixed else None,
+        )
+        job.writer.add_validation(row)
+        labels = {"warm_start": f"warm-start step {step}", "grpo": f"GRPO step {step}"}
+        point = Point(labels[phase] if step else "the start", [episode.reward for episode in episodes], row.fix_rate)
+        if (best := self.best()) is None or point.lead_over(best)[0] >= 0:
+            self._save(point)
+        return point
+
+    def best(self) -> Point | None:
+        stored = self._job.ranks.first(lambda: files.read_json(self._folder / "point.json"))
+        return Point(**stored) if stored else None
+
+    def settle(self, latest: Point | None, quietly: bool = False) -> Point | None:
+        """Goes back to the best weights if they clearly beat the `latest`. Gives the point of the weights now held."""
+        job, best = self._job, self.best()
+        if best and latest and best.clearly_beats(latest):
+            job.take_weights(self._folder)
+            if not quietly:
+                job.writer.notice(
+                    "kept_best",
+                    f"The weights of {best.label} were kept: their validation reward was {best.reward:.3g}, against "
+                    f"{latest.reward:.3g} at {latest.label}.",
+                )
+            return best
+        if latest and best != latest:
+            self._save(latest)
+        return latest
+
+    def start_from(self, point: Point | None) -> None:
+        """Makes the weights as they are the best so far, whatever an earlier attempt at this phase had saved."""
+        self.forget()
+        if point:
+            self._save(point)
+
+    def forget(self) -> None:
+        self._job.ranks.first(lambda: shutil.rmtree(self._folder, ignore_errors=True))
+
+    def _save(self, point: Point) -> None:
+        def save() -> None:
+            self._job.engine.policy.save(self._folder)
+            files.write_json(self._folder / "point.json", vars(point))
+
+        if self._job.config.keep_best:
+            self._job.ranks.first(save)
+
+    def _play(self, phase: Phase, step: int) -> list[Episode]:
+        """The first point after the base model's fixes the number of problems, since the base model is slower."""
+        job, config, budget = self._job, self._job.config, self._job.budget
+        known = budget.has_decided(_COUNT) and phase != "base_model"
+        asked = config.eval_episodes or _PROBLEMS
+        count = _MOST_PROBLEMS if config.fit_to_minutes else min(asked, max(_PROBLEMS, asked // 4))
+        count = budget.decide(_COUNT, lambda: count) if known else count
+        entries = evaluation_problems(job.env, "validation", config.levels, config.task, count, config.seed)
+        allowance = budget.share(f"validation at {phase} {step}", SHARE * (2 if known else 1))
+        first = min(count, 64) if known else first_batch(self._found, allowance)
+        batches = job.play_while_affordable(job.agent(config.eval_greedy), entries, allowance, first)
+        episodes = [episode for batch in batches for episode in batch]
+        if phase != "base_model" and episodes:
+            budget.decide(_COUNT, lambda: len(episodes))
+        return episodes

@@ -1,0 +1,93 @@
+"""Action values pooled over similar observations, for states that never come twice.
+
+A small network reads an observation as a bag of word n-grams, and learns each action's return from the one action that
+was tried there. It knows no language, but it sees tens of thousands of steps in the time that a language model needs
+for a few hundred, and so averages out noise that the model could not.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_TOKEN = re.compile(r"-?\d+(?:\.\d+)?|[^\W\d]+")
+_MOST_TOKENS = 300
+_VOCABULARY = 4096
+_WIDTH, _BATCH, _MOST_UPDATES, _LOOK_EVERY = 64, 128, 1500, 50
+MOST_STEPS = 40_000
+
+
+def _grams(text: str) -> set[str]:
+    words = _TOKEN.findall(text.lower())[-_MOST_TOKENS:]
+    grams = {" ".join(words[start : start + size]) for size in (1, 2, 3) for start in range(len(words))}
+    for before, word in zip(["", *words], words, strict=False):
+        if word[-1].isdigit() and (number := abs(float(word))) and math.isfinite(number):
+            # Near numbers share a feature, at two scales.
+            grams |= {f"{before} ~{scale} {word[0] == '-'} {round(scale * math.log2(number))}" for scale in (1, 4)}
+    return grams
+
+
+class Features:
+    def __init__(self, observations: Sequence[str]) -> None:
+        counts = Counter(gram for text in observations[:4000] for gram in _grams(text))
+        common = sorted((gram for gram, count in counts.items() if count > 1), key=lambda gram: (-counts[gram], gram))
+        self.numbers = {gram: number for number, gram in enumerate(common[:_VOCABULARY], 1)}
+
+    def __call__(self, observations: Sequence[str]) -> Tensor:
+        """A row of feature numbers for each observation, padded with zeros."""
+        rows = [sorted(self.numbers[gram] for gram in _grams(text) if gram in self.numbers) for text in observations]
+        width = max(1, *map(len, rows))
+        return torch.tensor([row + [0] * (width - len(row)) for row in rows])
+
+
+class Regression(nn.Module):
+    def __init__(self, features: Features, actions: Sequence[Mapping[str, Any]]) -> None:
+        super().__init__()
+        self.features = features
+        # An action's value is a sum of terms for itself and for each of its fields' values, which other actions share.
+        parts = [["", json.dumps(action), *map(json.dumps, action.items())] for action in actions]
+        names = list(dict.fromkeys(name for own in parts for name in own))
+        self._parts = torch.tensor([[float(name in own) for name in names] for own in parts])
+        self.words = nn.EmbeddingBag(len(features.numbers) + 1, _WIDTH, mode="sum", padding_idx=0)
+        nn.init.normal_(self.words.weight, std=0.02)
+        self.layers = nn.Sequential(nn.GELU(), nn.Linear(_WIDTH, _WIDTH), nn.GELU(), nn.Linear(_WIDTH, len(names)))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.layers(self.words(rows)) @ self._parts.T
+
+    @torch.no_grad()
+    def values(self, observations: Sequence[str]) -> list[list[float]]:
+        """For each observation, a number for each action. Only their order means anything."""
+        return self(self.features(observations)).tolist() if observations else []
+
+    def fit(self, rows: Tensor, actions: Sequence[int], returns: Sequence[float]) -> None:
+        """Least squares. The last tenth of the steps is held out, and the weights that predict it best are kept."""
+        taken, targets = torch.tensor(actions)[:, None], torch.tensor(returns)
+        targets = (targets - targets.mean()) / (targets.std(correction=0) + 1e-9)
+        held_out = len(rows) - max(1, len(rows) // 10)
+        optimiser = torch.optim.AdamW(self.parameters(), 3e-3, weight_decay=0.1, fused=True)
+        updates = min(_MOST_UPDATES, 2 * _LOOK_EVERY + 30 * len(rows) // _BATCH)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.05, updates)
+
+        def loss(chosen: Tensor | slice) -> Tensor:
+            return (self(rows[chosen]).gather(1, taken[chosen])[:, 0] - targets[chosen]).square().mean()
+
+        least, best = math.inf, None
+        for update in range(1, updates + 1):
+            optimiser.zero_grad()
+            loss(torch.randint(max(1, held_out), (_BATCH,))).backward()
+            optimiser.step()
+            schedule.step()
+            if update % _LOOK_EVERY == 0:
+                with torch.no_grad():
+                    if (error := loss(slice(held_out, None)).item()) < least:
+                        least, best = error, {name: value.clone() for name, value in self.state_dict().items()}
+        if best:
+            self.load_state_dict(best)

@@ -1,0 +1,222 @@
+"""Plays many training episodes with no model, and turns what it learns into a policy and into lessons.
+
+Most episodes head for whatever has been tried least, by a route planned through the table, which replays the good
+prefixes that lead there. The others play the best known actions, and so show which states a good policy meets.
+"""
+
+from __future__ import annotations
+
+import json
+import random
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from envs.actions import ActionFormat, Legal
+from envs.core import Agent, End, Environment, Episode, Problem, Reply, key_of
+from training.warm_start.search.regression import MOST_STEPS, Features, Regression
+from training.warm_start.search.table import END, ValueTable
+
+Play = Callable[[Agent, Sequence[tuple[Problem, int]]], list[Episode]]
+Choices = list[tuple[str, float]]
+"""Replies for one state, each with the chance that it is the best."""
+
+_EXPLORING = 0.7
+_DISCOUNTS = (0.0, 0.9)
+"""For the regression. Where turns are independent, later rewards are only noise; playing tells which is so."""
+_RARELY_NEW = 0.02
+_MOST_STATES = 6000
+_DRAWS, _LEAST_CHANCE = 24, 0.2
+
+
+class Actions:
+    def __init__(self, action_format: ActionFormat, actions: Sequence[Mapping[str, Any]]) -> None:
+        self.listed = actions
+        self.replies = [action_format.render(dict(action)) for action in actions]
+        self.numbers = {reply: number for number, reply in enumerate(self.replies)}
+        self._allowed: dict[str, tuple[int, ...]] = {}
+
+    def allowed(self, legal: Legal) -> tuple[int, ...]:
+        if (key := json.dumps(dict(legal)) if legal else "") not in self._allowed:
+            fitting = [
+                number
+                for number, action in enumerate(self.listed)
+                if all(action[name] in values for name, values in legal.items() if values and name in action)
+            ]
+            self._allowed[key] = tuple(fitting or range(len(self.listed)))
+        return self._allowed[key]
+
+
+@dataclass
+class SearchPolicy:
+    """The table where it knows the state, and else the regression."""
+
+    actions: Actions
+    table: ValueTable
+    regression: Regression | None = None
+
+    def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
+        states = [(_state(episode), self.actions.allowed(episode.last.legal)) for episode in episodes]
+        return [Reply(values[0][2]) for values in self._ranked(states)]
+
+    def choices(self, observations: Sequence[str]) -> list[Choices]:
+        """Actions whose values cannot be told apart share the chance, which leaves GRPO something to compare."""
+        states = [(text, self.table.allowed[self.table.states[text]]) for text in observations]
+        found = []
+        for text, values in zip(observations, self._ranked(states), strict=True):
+            rng = random.Random(key_of(text))
+            winners = Counter(
+                max(values[:4], key=lambda value: rng.gauss(value[0], value[1] + 1e-6))[2] for _ in range(_DRAWS)
+            )
+            likely = {reply: count for reply, count in winners.items() if count >= _LEAST_CHANCE * _DRAWS}
+            found.append([(reply, count / sum(likely.values())) for reply, count in likely.items()])
+        return found
+
+    def _ranked(self, states: Sequence[tuple[str, tuple[int, ...]]]) -> list[list[tuple[float, float, str]]]:
+        """For each state, the value, its error and the reply of each action, best first."""
+        table, replies = self.table, self.actions.replies
+        new = [text for text, _ in states if text not in table.states or not table.knows(table.states[text])]
+        guessed = dict(zip(new, self.regression.values(new), strict=True)) if self.regression else {}
+        ranked = []
+        for text, allowed in states:
+            if text in guessed:
+                values = [(guessed[text][action], 0.0, replies[action]) for action in allowed]
+            else:
+                known = [(table.values.get((table.states.get(text, END), action)), action) for action in allowed]
+                values = [(value.mean, value.error, replies[action]) for value, action in known if value]
+            ranked.append(sorted(values, reverse=True) or [(0.0, 0.0, replies[allowed[0]])])
+        return ranked
+
+
+def _state(episode: Episode) -> str:
+    """A refused action leaves the state as it was, so the advice about it is no part of the state."""
+    return next((turn.step for turn in reversed(episode.turns) if turn.valid), episode.start).observation
+
+
+class Search:
+    def __init__(self, env: Environment, actions: Sequence[Mapping[str, Any]], play: Play, seed: int) -> None:
+        self._env, self._play, self._seed = env, play, seed
+        self._actions, self._table = Actions(env.action_format, actions), ValueTable()
+        self._rng = random.Random(key_of(seed, "search"))
+        self._steps: list[tuple[str, int, tuple[float, ...]]] = []
+        """For the regression: an observation, the action taken, and its return under each discount."""
+        self._met: Counter[str] = Counter()
+        self._planned_at = 0
+        self.episodes = self.turns = 0
+        self.settled = False
+        """Whether every action has been tried in every state that can be reached, and each has one outcome."""
+
+    def explore(self, problems: Sequence[Problem], tries: int) -> None:
+        """Plays each problem `tries` times."""
+        table, states_before = self._table, len(self._table.states)
+        entries = [
+            (problem, key_of(self._seed, "search", self.episodes, problem, number))
+            for problem in problems
+            for number in range(tries)
+        ]
+        for episode in self._play(self, entries):
+            if episode.reward is not None:
+                self._learn(episode)
+        self.episodes += len(entries)
+        if self.turns > 1.15 * self._planned_at or (len(table.states) == states_before and not table.noisy):
+            table.update()
+            self._planned_at = self.turns
+            complete = len(table.states) == states_before and all(map(table.knows, range(len(table.states))))
+            self.settled = complete and not table.noisy and len(entries) >= 32
+
+    def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
+        table, replies = self._table, list[Reply | None]()
+        for episode in episodes:
+            state = table.state_of(_state(episode), self._actions.allowed(episode.last.legal))
+            tries, allowed = table.tries[state], self._actions.allowed(episode.last.legal)
+            scores = []
+            for action in allowed:
+                value, rarity = table.values.get((state, action)), (1 + tries[action]) ** -0.5
+                if _explores(episode):
+                    scores.append((0, max(rarity, value.novelty if value else 0) + 0.01 * rarity))
+                else:
+                    scores.append((0, value.mean) if value else (1, rarity))
+            top = max(scores)
+            action = self._rng.choice([action for action, score in zip(allowed, scores, strict=True) if score == top])
+            tries[action] += 1
+            replies.append(Reply(self._actions.replies[action]))
+        return replies
+
+    def policy(self, rivals_play: Callable[[Agent], Sequence[Episode]]) -> SearchPolicy:
+        """The best policy that the episodes so far give. `rivals_play` plays the same fresh problems each time."""
+        table = self._table
+        table.update()
+        unknown = sum(count for text, count in self._met.items() if not table.knows(table.states[text]))
+        policy = SearchPolicy(self._actions, table)
+        if (unknown <= _RARELY_NEW * self._met.total() and self.turns > self.episodes) or len(self._steps) < 16:
+            return policy
+        observations, taken, returns = zip(*self._steps, strict=True)
+        features, rivals = Features(observations), [policy] if self.turns > self.episodes else []
+        rows = features(observations)
+        for targets in dict.fromkeys(zip(*returns, strict=True)):
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(self._seed)
+                regression = Regression(features, self._actions.listed)
+                regression.fit(rows, taken, targets)
+            rivals.insert(-1, SearchPolicy(self._actions, table, regression))
+        return max(rivals, key=lambda rival: _mean_reward(rivals_play(rival))) if len(rivals) > 1 else rivals[0]
+
+    def lessons(self, policy: SearchPolicy) -> list[tuple[str, Choices]]:
+        """States and what to do in them, with those that good play meets most often first."""
+        table = self._table
+        states = [text for text, state in table.states.items() if table.tries[state]]
+        if policy.regression is None or self.turns == self.episodes:
+            states = [text for text in states if table.knows(table.states[text])] or states
+        self._rng.shuffle(states)
+        states = sorted(states, key=lambda text: -self._met[text])[:_MOST_STATES]
+        # A state in which every action is as good as any other teaches nothing.
+        states = [text for text in states if not self._is_flat(table.states[text])]
+        return list(zip(states, policy.choices(states), strict=True))
+
+    def _is_flat(self, state: int) -> bool:
+        table = self._table
+        is_free = len(table.allowed[state]) == len(self._actions.listed)
+        return (
+            is_free
+            and table.knows(state)
+            and len({table.values[state, action].mean for action in table.allowed[state]}) == 1
+        )
+
+    def _learn(self, episode: Episode) -> None:
+        table, score, steps = self._table, 0.0, []
+        state = table.state_of(episode.start.observation, self._actions.allowed(episode.start.legal))
+        observation = episode.start.observation
+        for turn in episode.turns:
+            step, action = turn.step, self._actions.numbers[turn.reply.text]
+            gain = step.reward - score if self._env.returns == "last" and turn.valid else step.reward
+            score = step.reward if turn.valid else score
+            steps.append((observation, action, gain))
+            if not _explores(episode):
+                self._met[observation] += 1
+            following, observation = state, step.observation if turn.valid else observation
+            if turn is episode.turns[-1]:
+                # An episode that is cut by its limit would have gone on, so its last state is no end.
+                cut = episode.end is not End.DONE or step.reason == "truncated"
+                goes_on = cut and len(episode.turns) > 1
+                following = table.state_of(observation, self._actions.allowed(step.legal)) if goes_on else END
+            elif turn.valid:
+                following = table.state_of(observation, self._actions.allowed(step.legal))
+            table.add(state, action, gain, following)
+            state = following
+        self.turns += len(steps)
+        returns = [0.0] * len(_DISCOUNTS)
+        for observation, action, gain in reversed(steps if len(self._steps) < MOST_STEPS else []):
+            returns = [gain + discount * later for discount, later in zip(_DISCOUNTS, returns, strict=True)]
+            self._steps.append((observation, action, tuple(returns)))
+
+
+def _explores(episode: Episode) -> bool:
+    return episode.key % 100 < 100 * _EXPLORING
+
+
+def _mean_reward(episodes: Sequence[Episode]) -> float:
+    return fmean([episode.reward for episode in episodes if episode.reward is not None] or [0.0])

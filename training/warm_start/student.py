@@ -1,0 +1,42 @@
+"""The model during a warm start: how far it has got, and the row that each of its steps leaves."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from training.job import Job
+from training.job.validation import Point, Validator
+from training.runs.records import WarmStartRow
+from training.warm_start.lessons import Renderer
+
+_log = logging.getLogger(__name__)
+
+
+class Student:
+    def __init__(self, job: Job, source: str, validator: Validator) -> None:
+        self.job, self.source, self.validator = job, source, validator
+        self.render = Renderer(job)
+        self.step = 0
+        self.trained = False
+        self.fitted = False
+        """Whether the top of the model has been fitted, which makes it sensitive to changes below."""
+        self.finished = False
+        """Whether there is nothing more to learn from this teacher."""
+        self.point: Point | None = None
+        """The validation point of the weights as they are, if they have one."""
+        self._last_row = time.perf_counter()
+
+    def stepped(self, loss: float | None, validate: bool, method: str = "imitation", total: int | None = None) -> None:
+        """Records a step. Its seconds run from the row before, and so hold a teacher's own work too."""
+        self.step += 1
+        row = WarmStartRow(step=self.step, source=self.source, method=method, loss=loss, seconds=0.0)
+        self.point = self.validator.measure("warm_start", self.step) if validate and self.trained else None
+        if self.point:
+            row.validation_reward, row.validation_fix_rate = self.point.reward, self.point.fix_rate
+        row.seconds, self._last_row = time.perf_counter() - self._last_row, time.perf_counter()
+        self.job.writer.add_warm_start(row)
+        self.job.writer.progress(self.step, total)
+        _log.info(
+            "Warm start step %d (%s): %s", self.step, method, "no examples" if loss is None else f"loss {loss:.3f}"
+        )

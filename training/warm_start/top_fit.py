@@ -1,0 +1,180 @@
+"""Teaches a choice among a few actions by fitting the last layer's `down_proj` adapter alone, from cached states.
+
+A pretrained model's top layer already holds most of what an observation says. Backpropagating through every layer finds
+that slowly, where a fit at the top needs one forward pass for each state and then takes seconds. The inputs of the
+adapter are whitened, which is linear and so folds into its first matrix: the result is a plain LoRA adapter.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor
+
+from envs.core import Transcript
+from envs.tokens import Tokens
+from training.job import Job
+from training.job.budget import Allowance, OutOfTime
+from training.policy.fields import list_actions
+from training.warm_start.lessons import Lesson, Renderer, Teacher
+from training.warm_start.low_rank_fit import low_rank_fit
+from training.warm_start.student import Student
+
+_FORMAT_EXAMPLES = 24
+"""A token that is the same in every reply is fitted this many times, so that a reply is whole without the grammar."""
+_SMOOTHING = 0.02
+"""The chance left to the other actions at a decision. A fit that is certain would leave GRPO nothing to compare."""
+_SHARE, _SHARE_IF_COMPLETE = 0.4, 0.75
+"""Of the warm start's allowance, for the forward passes. Where imitation has nothing to add, the fit gets more."""
+_STAGES = (0.2, 0.5, 1.0)
+"""The fit is made on this much of the lessons in turn, and each time gives a point of the validation curve."""
+_STEPS_AT_ONCE = 4
+
+
+def _adapter(job: Job) -> LoraLinear | None:
+    if job.engine.name != "tree" or job.engine.policy.quantized:
+        return None
+    module = job.engine.policy.model.get_decoder().layers[-1].mlp.down_proj
+    return module if type(module) is LoraLinear and not module.lora_variant else None
+
+
+def can_fit_top(job: Job) -> bool:
+    config = job.config
+    few_actions = list_actions(job.env.action_format, config.fixed_fields) is not None
+    return config.top_fit and few_actions and _adapter(job) is not None and not job.agent().chat.thinks
+
+
+def fit_top(student: Student, teacher: Teacher, warm_start: Allowance) -> None:
+    job = student.job
+    allowance = warm_start.part("top fit", _SHARE_IF_COMPLETE if teacher.complete else _SHARE)
+    states, steps = TopFit(job, student.render), min(job.config.warm_start_steps, teacher.steps_a_pass or 10**9)
+    step, exhausted = 0, False
+
+    def take(count: int) -> int:
+        """Rank 0 holds the states of all ranks' lessons. Gives the number of new ones."""
+        before, wanted = len(states), range(step + 1, step + count + 1)
+        shares = job.ranks.each(lambda: [lesson for number in wanted for lesson in teacher.lessons(number, 0.0)])
+        job.ranks.first(lambda: states.add(lesson for share in shares for lesson in share))
+        return job.ranks.first(lambda: len(states) - before)
+
+    for stage in _STAGES:
+        added = 0
+        with suppress(OutOfTime), job.within(allowance, 1.5):
+            while not exhausted and step < stage * steps and allowance.reading(step) < (stage if step else 1):
+                count = min(_STEPS_AT_ONCE if step else 1, math.ceil(stage * steps) - step)
+                new = take(count)
+                step, added, exhausted = step + count, added + new, not new and count == _STEPS_AT_ONCE
+        if added:
+            loss, matrices = job.ranks.first(partial(states.fit, teacher.complete and step >= steps))
+            states.install(*matrices)
+            student.trained = student.fitted = True
+            student.stepped(loss, validate=True, method="top_fit")
+            if job.config.minutes and student.point and student.point.mastered and stage > _STAGES[0]:
+                break
+    student.point = student.validator.settle(student.point, quietly=True)
+    covered = teacher.complete and step >= (teacher.steps_a_pass or 0)
+    student.finished = (
+        student.fitted and bool(job.config.minutes) and (covered or bool(student.point and student.point.mastered))
+    )
+
+
+class TopFit:
+    """Holds the states of every lesson that it is shown. They stay valid while only its own adapter changes."""
+
+    def __init__(self, job: Job, render: Renderer) -> None:
+        adapter = _adapter(job)
+        assert adapter is not None
+        self._job, self._render = job, render
+        self._adapter: Any = adapter
+        self._options: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        """For each start of a reply, the tokens that some action goes on with."""
+        for action in list_actions(job.env.action_format, job.config.fixed_fields) or ():
+            row = render.whole(Lesson(Transcript(("?", ""), (job.env.action_format.render(action),)), (True,)))
+            for start, position in _replies(row):
+                self._options[row.ids[start:position]].add(row.ids[position])
+        self._places: dict[int, int] = {}
+        self._targets: list[Counter[int]] = []
+        self._alternatives: list[set[int]] = []
+        self._formats: Counter[tuple[int, ...]] = Counter()
+        self._residuals: list[Tensor] = []
+        self._hiddens: list[Tensor] = []
+
+    def __len__(self) -> int:
+        return len(self._targets)
+
+    def add(self, lessons: Iterable[Lesson]) -> None:
+        rows = []
+        for lesson in lessons:
+            row, new = self._render(lesson), set()
+            for start, position in _replies(row):
+                written = row.ids[start:position]
+                options = self._options.get(written, set())
+                place = self._places.get(key := hash(row.ids[:position]))
+                if place is None and (len(options) > 1 or self._formats[written] < _FORMAT_EXAMPLES):
+                    place = self._places[key] = len(self._targets)
+                    self._targets.append(Counter())
+                    self._alternatives.append(options)
+                    self._formats[written] += 1
+                    new.add(position)
+                if place is not None:
+                    self._targets[place][row.ids[position]] += lesson.weight  # type: ignore[assignment]
+            if new:
+                rows.append(replace(row, choices=tuple(choice for choice in row.choices if choice.position in new)))
+        if rows and (states := self._job.engine.top_states(rows)):
+            residual, hidden = states
+            with torch.no_grad(), self._job.engine.policy.autocast():
+                self._residuals.append(residual.float() + self._adapter.base_layer(hidden).float())
+            self._hiddens.append(hidden.float())
+
+    def fit(self, memorise: bool) -> tuple[float, tuple[Tensor, Tensor]]:
+        """The loss and the two matrices of an adapter that is fitted to everything so far."""
+        model = self._job.engine.policy.model
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self._job.config.seed)
+            first, second, loss = low_rank_fit(
+                torch.cat(self._residuals),
+                torch.cat(self._hiddens),
+                model.get_decoder().norm.weight.detach().float(),
+                model.get_output_embeddings().weight.detach(),
+                self._distributions(),
+                self._adapter.r[self._adapter.active_adapters[0]],
+                memorise,
+            )
+        return loss, (first.cpu(), second.cpu())
+
+    @torch.no_grad()
+    def install(self, first: Tensor, second: Tensor) -> None:
+        """The two matrices get equal norms, so that a later step of Adam changes neither out of proportion."""
+        adapter, name = self._adapter, self._adapter.active_adapters[0]
+        second = second / adapter.scaling[name]
+        balance = (second.norm() / first.norm()).sqrt()
+        adapter.lora_A[name].weight.copy_(first * balance)
+        adapter.lora_B[name].weight.copy_(second / balance)
+        self._job.engine.weights_changed()
+
+    def _distributions(self) -> list[dict[int, float]]:
+        distributions = []
+        for counts, options in zip(self._targets, self._alternatives, strict=True):
+            spare = _SMOOTHING if len(options) > 1 else 0.0
+            chances = dict.fromkeys(options, spare / max(1, len(options)))
+            for token, count in counts.items():
+                chances[token] = chances.get(token, 0.0) + (1 - spare) * count / counts.total()
+            distributions.append(chances)
+        return distributions
+
+
+def _replies(row: Tokens) -> Iterator[tuple[int, int]]:
+    """Each imitated position of a row, with the position at which its reply starts."""
+    positions = [choice.position for choice in row.choices]
+    for _, run in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
+        reply = [position for _, position in run]
+        yield from ((reply[0], position) for position in reply)
