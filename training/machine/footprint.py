@@ -102,8 +102,10 @@ def _saved_bytes(config: RunConfig, shape: _Shape, device: str) -> int:
     if _is_packed(config, shape, device) and not config.full_finetune:
         per_token = _activations(shape.hidden, shape.inner, merged=True) * width
     else:
-        # Both norms' inputs in float32, attention's queries, result, keys and values, and the MLP's three wide tensors.
-        per_token = 8 * shape.hidden + (2 * shape.hidden + 2 * shape.kv_width + 3 * shape.inner) * width
+        # Both norms' inputs, which only CUDA's fused norm keeps in their own precision.
+        per_token = 2 * shape.hidden * (width if device == "cuda" else 4)
+        # Attention's queries, result, keys and values, and the MLP's three wide tensors.
+        per_token += (2 * shape.hidden + 2 * shape.kv_width + 3 * shape.inner) * width
         # The inputs of the seven projections. An adapter is in float32, so in half precision each casts its own copy.
         casts = width == 2 and not config.full_finetune
         per_token += 4 * (6 * shape.hidden + shape.inner) if casts else (3 * shape.hidden + shape.inner) * width

@@ -2,24 +2,15 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
 
 from envs.core import key_of
+from tests.training.policy.meta import QWEN2, Card, meta_policy, saved_for_backward
 from training.config import RunConfig
 from training.machine import footprint, hardware
-from training.policy import loading
 from training.policy.tree.decoder import Decoder
 from training.policy.tree.token_tree import TokenTree, chunks
 
-WIDTHS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-SHAPES = {"0.5B": (896, 4864, 24, 14, 2), "1.5B": (1536, 8960, 28, 12, 2), "7B": (3584, 18944, 28, 28, 4)}
 BUDGET = 4096
-
-
-def gpu_attention(queries, keys, values, mask, scale):
-    """The kernel that CUDA takes for a mask. The meta device would take the one that saves every attention weight."""
-    bias = mask.expand(*queries.shape[:2], *mask.shape)
-    return torch.ops.aten._scaled_dot_product_efficient_attention(queries, keys, values, bias, True, scale=scale)[0]
 
 
 def full_pack():
@@ -35,27 +26,19 @@ def full_pack():
     return tree, next(chunks(runs, BUDGET))
 
 
-def distinct_bytes(tensors):
-    return sum({tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in tensors}.values())
-
-
-@pytest.mark.parametrize("size", SHAPES)
+@pytest.mark.parametrize("size", QWEN2)
 def test_the_estimate_is_within_15_percent_of_the_saved_tensors(size, tmp_path, monkeypatch):
-    shape = Qwen2Config(**dict(zip(WIDTHS, SHAPES[size], strict=True)), tie_word_embeddings=size != "7B")
-    shape.save_pretrained(tmp_path)
-    config = RunConfig(model=str(tmp_path), token_budget=BUDGET, activation_checkpointing=False)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16)
-        policy = loading.for_training(loading.Policy(model, None, "bf16"), config)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", gpu_attention)
-    monkeypatch.setattr(hardware, "accelerator", lambda device: "cuda")
-    saved, weights = [], list(policy.model.parameters())
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+    policy = meta_policy(size)
+    with Card(), saved_for_backward(policy.model) as saved:
         Decoder(policy.model, torch.bfloat16, accelerated=True, merge=True, checkpointing=False).forward(*full_pack())
+    activations = sum(saved.values())
+    weights, trained = (sum(part.nbytes for part in parts) for parts in (policy.model.parameters(), policy.trainable))
 
-    activations = distinct_bytes(saved + weights) - distinct_bytes(weights)
-    estimated = footprint._saved_bytes(config, footprint._shape(config.model, download=False), "cuda")
-    assert estimated == pytest.approx(activations, rel=0.15)
+    policy.model.config.save_pretrained(tmp_path)
+    config = RunConfig(model=str(tmp_path), token_budget=BUDGET, activation_checkpointing=False)
+    monkeypatch.setattr(hardware, "accelerator", lambda device: "cuda")
+    shape = footprint._shape(config.model, download=False)
+    assert footprint._saved_bytes(config, shape, "cuda") == pytest.approx(activations, rel=0.15)
     # A gradient and Adam's two averages are added. The whole estimate also allows for libraries and logits.
-    held = distinct_bytes(saved + weights) + 3 * distinct_bytes(policy.trainable)
-    assert footprint.fit(config, 80 * footprint.GB).needed == pytest.approx(held, rel=0.15)
+    whole = footprint.fit(config, 80 * footprint.GB).needed
+    assert whole == pytest.approx(activations + weights + 3 * trained, rel=0.15)
