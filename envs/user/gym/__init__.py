@@ -78,7 +78,7 @@ def _dependencies(name: str) -> Iterator[None]:
 
 
 def load_class(
-    kind: type, arguments: Mapping[str, Any], declared: Mapping[str, Any], unload: Callable[[], None]
+    kind: Any, arguments: Mapping[str, Any], declared: Mapping[str, Any], unload: Callable[[], None]
 ) -> GymEnvironment | None:
     """A user's class that has an `action_space`. None if it takes text, or its `step` does not return a tuple."""
     name = kind.__name__

@@ -151,7 +151,7 @@ class TableEnvironment(Environment):
         most = min(
             _MAX_NUMERIC_CLASSES if store.all_numbers else MAX_CLASSES, store.distinct_rows // _ROWS_FOR_EACH_CLASS
         )
-        few = names is not None and 2 <= len(names) <= int(most)
+        few = names is not None and 2 <= len(names) <= most
         self.tasks_are_answers = few if self.options.classes is None else self.options.classes
         ids = {name: index for index, name in enumerate(names or ())} if self.tasks_are_answers else {}
         self.tasks = tuple(sorted(ids, key=str.casefold)) or Environment.tasks

@@ -81,7 +81,7 @@ class Store:
                     f"No row of {table} can be used. {self.left_out_summary()} Check the options prompt and answer."
                 )
             self.classes = np.frombuffer(self._classes, np.int16)
-            self.distinct_rows = 1 + np.count_nonzero(np.diff(np.sort(np.frombuffer(self._identities, np.int64))) != 0)
+            self.distinct_rows = 1 + int(np.count_nonzero(np.diff(np.sort(np.frombuffer(self._identities, np.int64)))))
             self.split_source, self.rows_in = self._split()
         except BaseException:
             self.close()
