@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import random
 import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -13,6 +14,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -20,24 +22,26 @@ from datasets import Dataset
 from transformers import PrinterCallback, StoppingCriteria, StoppingCriteriaList, TrainerCallback
 from trl import GRPOTrainer
 
+import envs
 from envs import registry
 from envs.actions import Action, ActionFormat
 from envs.core import Environment, Episode, Problem, Reply, Session, Step, key_of
 from envs.tokens import Choice, Tokens
-from training import rollout
+from training import pipeline, rollout
 from training.config import RunConfig
 from training.config.presets import make_config
+from training.config.resolve import resolve
 from training.job import Job
 from training.policy import loading
+from training.policy.agent import ModelAgent
 from training.policy.engine import Engine
 from training.policy.tree import products
+from training.policy.tree.decoder import Decoder
 from training.rl import trainer
 from training.rl.trl_bridge import Rollout, trl_rows
 from training.rollout.curriculum import Curriculum
 from training.rollout.groups import is_flat
-from training.runs import RunWriter, create
-from training.warm_start.phase import warm_start
-from training.workers.ranks import Ranks
+from training.runs import Run, RunWriter, create
 
 _MICRO_BATCHES = (1, 2, 4, 8, 16)
 
@@ -75,19 +79,17 @@ class _Story(Session):
 
 @dataclass
 class _Meter:
-    """Counts the tokens that go through the model, with gradients and without, and those that the episodes hold."""
+    """Counts the tokens that go forward and backward through the model, and those that the episodes hold."""
 
-    sampled: int = 0
-    updated: int = 0
+    forward: int = 0
+    backward: int = 0
     held: int = 0
     unique: int = 0
     memory: list[int] = field(default_factory=list)
 
     def count_pass(self, module: Any, inputs: Any) -> None:
-        if torch.is_grad_enabled():
-            self.updated += inputs[0].numel()
-        else:
-            self.sampled += inputs[0].numel()
+        self.forward += inputs[0].numel()
+        self.backward += inputs[0].numel() * torch.is_grad_enabled()
 
     def count_episodes(self, episodes: Sequence[Episode]) -> None:
         nodes: dict[tuple[int, int], int] = {}
@@ -101,7 +103,9 @@ class _Meter:
 
 
 def _tokens(episode: Episode) -> Tokens:
-    return episode.turns[-1].reply.tokens
+    tokens = episode.turns[-1].reply.tokens
+    assert tokens is not None
+    return tokens
 
 
 class _Generate:
@@ -114,12 +118,12 @@ class _Generate:
     def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
         started, chat, env = time.perf_counter(), self._chat, self._env
         contexts = [
-            replace(_tokens(at), ids=chat.extend(_tokens(at).ids, at.last.observation))
-            if at.turns
-            else Tokens(chat.opening(env.prompt, at.start.observation))
-            for at in episodes
+            replace(_tokens(episode), ids=chat.extend(_tokens(episode).ids, episode.last.observation))
+            if episode.turns
+            else Tokens(chat.opening(env.prompt, episode.start.observation))
+            for episode in episodes
         ]
-        width, device = max(len(at.ids) for at in contexts), self._model.device
+        width, device = max(len(context.ids) for context in contexts), self._model.device
         ends: dict[int, int] = {}
 
         class Complete(StoppingCriteria):
@@ -129,8 +133,8 @@ class _Generate:
                         ends[row] = len(ids)
                 return torch.tensor([row in ends for row in range(len(contexts))], device=device)
 
-        ids = [[chat.end_of_turn] * (width - len(at.ids)) + list(at.ids) for at in contexts]
-        mask = [[0] * (width - len(at.ids)) + [1] * len(at.ids) for at in contexts]
+        ids = [[chat.end_of_turn] * (width - len(context.ids)) + list(context.ids) for context in contexts]
+        mask = [[0] * (width - len(context.ids)) + [1] * len(context.ids) for context in contexts]
         self._model.eval()
         written = self._model.generate(
             input_ids=torch.tensor(ids, device=device),
@@ -146,7 +150,7 @@ class _Generate:
         replies: list[Reply | None] = []
         for row, context in enumerate(contexts):
             new = tuple(written[row, width:].tolist()[: ends.get(row)])
-            chosen = tuple(Choice(len(context.ids) + at) for at in range(len(new)))
+            chosen = tuple(Choice(len(context.ids) + offset) for offset in range(len(new)))
             replies.append(
                 Reply(chat.decode(new), row not in ends, Tokens(context.ids + new, context.choices + chosen))
             )
@@ -154,9 +158,19 @@ class _Generate:
         return replies
 
 
-def stock(job: Job, meter: _Meter, micro_batch: int, rollouts: list[Rollout] | None = None) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class _Setup:
+    config: RunConfig
+    policy: loading.Policy
+    env: Environment
+    folder: Path
+
+
+def stock(
+    setup: _Setup, meter: _Meter, micro_batch: int, rollouts: list[Rollout] | None = None
+) -> list[dict[str, Any]]:
     """Unchanged GRPOTrainer. Given `rollouts`, it takes one step on those."""
-    config, policy, env = job.config, job.engine.policy, job.env
+    config, policy, env = setup.config, setup.policy, setup.env
     agent, curriculum = _Generate(policy, env, config.max_new_tokens), Curriculum(env, config)
     rows: list[dict[str, Any]] = []
 
@@ -166,10 +180,14 @@ def stock(job: Job, meter: _Meter, micro_batch: int, rollouts: list[Rollout] | N
         started, agent.seconds = time.perf_counter(), 0.0
         episodes = rollout.play(env, agent, _entries(config, curriculum, len(rows)), max_turns=config.max_turns)
         waited = time.perf_counter() - started - agent.seconds
-        flat = [is_flat(episodes[at : at + config.group_size]) for at in range(0, len(episodes), config.group_size)]
+        flat = [
+            is_flat(episodes[start : start + config.group_size]) for start in range(0, len(episodes), config.group_size)
+        ]
         rows[-1] |= {"sampling_seconds": agent.seconds, "env_seconds": waited, "flat_groups": sum(flat) / len(flat)}
         meter.count_episodes(episodes)
-        return trl_rows([Rollout(_tokens(at), at.reward, False) for at in episodes], policy.chat().end_of_turn)
+        return trl_rows(
+            [Rollout(_tokens(episode), episode.reward, False) for episode in episodes], policy.chat().end_of_turn
+        )
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *args: Any, **more: Any) -> None:
@@ -179,7 +197,7 @@ def stock(job: Job, meter: _Meter, micro_batch: int, rollouts: list[Rollout] | N
             rows[-1]["seconds"] += time.perf_counter()
 
     arguments = replace(
-        trainer.grpo_arguments(config, policy, job.writer.path / "checkpoints"),
+        trainer.grpo_arguments(config, policy, setup.folder / "checkpoints"),
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=config.groups * config.group_size // micro_batch,
         steps_per_generation=None,
@@ -202,89 +220,115 @@ def stock(job: Job, meter: _Meter, micro_batch: int, rollouts: list[Rollout] | N
 
 def _entries(config: RunConfig, curriculum: Curriculum, step: int) -> list[tuple[Problem, int]]:
     members = range(config.group_size)
-    return [(curriculum.draw(step, slot), key_of(step, slot, at)) for slot in range(config.groups) for at in members]
+    return [
+        (curriculum.draw(step, slot), key_of(step, slot, member)) for slot in range(config.groups) for member in members
+    ]
 
 
-def tune(job: Job, meter: _Meter) -> dict[int, float]:
+def tune(setup: _Setup, meter: _Meter) -> dict[int, float]:
     """Seconds for stock TRL's update on one step's episodes, at each micro-batch until it is clearly getting slower."""
-    episodes = job.play(job.agent(), _entries(job.config, Curriculum(job.env, job.config), 1))
-    rollouts = [Rollout(_tokens(at), at.reward, False) for at in episodes]
+    config, env = setup.config, setup.env
+    agent = ModelAgent(Engine(setup.policy, merge=False), config, env.prompt, env.action_format)
+    episodes = rollout.play(env, agent, _entries(config, Curriculum(env, config), 1), max_turns=config.max_turns)
+    rollouts = [Rollout(_tokens(episode), episode.reward, False) for episode in episodes]
     seconds: dict[int, float] = {}
     for size in _MICRO_BATCHES:
-        seconds[size] = stock(job, meter, size, rollouts)[0]["seconds"]
+        seconds[size] = stock(setup, meter, size, rollouts)[0]["seconds"]
         if seconds[size] > 1.15 * min(seconds.values()):
             break
     return seconds
 
 
-def tree(job: Job, meter: _Meter, skips_flat: bool) -> list[dict[str, Any]]:
-    """The GRPO phase of a real run."""
+def tree(config: RunConfig, weights: str | None, meter: _Meter, skips_flat: bool, folder: Path) -> tuple[Run, Any]:
+    """A real run, of which the GRPO phase starts from `weights` and is counted. Also returns its model."""
     played: list[Episode] = []
+    models = []
+    real_train, real_play, real_update, real_backward = trainer.train, Job.play, Engine.backward, Decoder.backward
 
-    class Watched(Job):
-        def play(self, *args: Any, **more: Any) -> list[Episode]:
-            played[:] = super().play(*args, **more)
-            meter.count_episodes(played)
-            return list(played)
+    def play(job: Job, *args: Any, **more: Any) -> list[Episode]:
+        played[:] = real_play(job, *args, **more)
+        meter.count_episodes(played)
+        return list(played)
 
-    class Unskipping(Engine):
-        def backward(self, rows: Any, weights: Any, temperature: float = 1.0) -> Any:
-            flat = [_tokens(at) for at in played if not any(_tokens(at) is row for row in rows)]
-            zeros = [torch.zeros(len(row.choices)) for row in flat]
-            return super().backward([*rows, *flat], [*weights, *zeros], temperature)
+    def update_flat_groups_too(engine: Engine, rows: Any, factors: Any, temperature: float = 1.0) -> Any:
+        flat = [_tokens(episode) for episode in played if not any(_tokens(episode) is row for row in rows)]
+        zeros = [torch.zeros(len(row.choices)) for row in flat]
+        return real_update(engine, [*rows, *flat], [*factors, *zeros], temperature)
 
-    if not skips_flat:
-        job.engine.__class__ = Unskipping
-    trainer.train(Watched(job.writer, job.env, job.engine, job.ranks))
-    return [row.model_dump() for row in job.writer.run.steps()]
+    def backward(decoder: Decoder, runs: Any, *args: Any) -> None:
+        meter.backward += sum(map(len, runs))
+        real_backward(decoder, runs, *args)
+
+    def train(job: Job, *args: Any) -> None:
+        models.append(job.engine.policy.model)
+        if weights:
+            job.engine.policy.take_weights(Path(weights))
+            job.engine.weights_changed()
+        models[0].get_input_embeddings().register_forward_pre_hook(meter.count_pass)
+        with (
+            mock.patch.object(Job, "play", play),
+            mock.patch.object(Decoder, "backward", backward),
+            mock.patch.object(Engine, "backward", real_update if skips_flat else update_flat_groups_too),
+        ):
+            real_train(job, *args)
+
+    with mock.patch.object(trainer, "train", train):
+        return _run(config, folder), models[0]
+
+
+def _run(config: RunConfig, folder: Path) -> Run:
+    path = create(config, folder / "run").path
+    pipeline.run(RunWriter(path))
+    return Run(path)
 
 
 def matmul_rate(device: torch.device) -> float:
     """The best of several large float32 products, by either library, in operations a second."""
-    a, best = torch.randn(2048, 2048, device=device), 0.0
+    matrix, best = torch.randn(2048, 2048, device=device), 0.0
     torch.backends.mkldnn.enabled = True
-    packed = products.pack(a) if device.type == "cpu" else a
-    for multiply in 6 * [
-        torch.matmul,
-        (lambda x, _: products.linear(x, packed)) if device.type == "cpu" else torch.matmul,
-    ]:
+    for weight in 6 * [matrix, products.pack(matrix) if device.type == "cpu" else matrix]:
         started = time.perf_counter()
-        multiply(a, a)[0, 0].item()
+        products.linear(matrix, weight)[0, 0].item()
         best = max(best, 2 * 2048**3 / (time.perf_counter() - started))
     return best
 
 
-def contend(name: str, settings: dict[str, Any], weights: str | None, micro_batch: int, folder: Path) -> dict[str, Any]:
-    stories = settings.pop("env") == _Stories.name
-    config = make_config(settings)
-    writer = RunWriter(create(config, folder / "run").path)
-    policy = loading.for_training(loading.load(config.model), config)
-    if weights and name != "warm start":
-        policy.take_weights(Path(weights))
-    engine = Engine(policy, "plain" if name == "stock" else "tree", config.token_budget, merge=name != "tune")
+def contend(
+    name: str, settings: dict[str, Any], weights: str | None, micro_batch: int, folder: Path, release: str | None = None
+) -> dict[str, Any]:
+    """With `release`, the folder of an unpacked release, sysadmin is that release's, so that both play like episodes."""
+    registry.BUILT_IN[_Stories.name] = f"{__name__}:{_Stories.__name__}"
+    if release:
+        envs.__path__.append(str(Path(release, "envs")))
+        registry.BUILT_IN["sysadmin"] = "envs.sysadmin:Sysadmin"
+    if name == "warm start":
+        shutil.copytree(_run(make_config(settings | {"steps": 0}), folder).path / "adapter", str(weights))
+        return {}
+    config, meter = make_config(settings | {"warm_start": "auto", "warm_start_steps": 0}), _Meter()
     torch.backends.mkldnn.enabled = "without oneDNN" not in name
-    meter = _Meter()
-    policy.model.get_input_embeddings().register_forward_pre_hook(meter.count_pass)
-    with closing(_Stories() if stories else registry.load(config.env)) as env:
-        job = Job(writer, env, engine, Ranks())
-        if name == "warm start":
-            warm_start(job)
-            policy.save(Path(str(weights)))
-            return {}
-        if name == "tune":
-            return {"seconds": tune(job, meter)}
-        steps = stock(job, meter, micro_batch) if name == "stock" else tree(job, meter, "flat" not in name)
+    if name in ("stock", "tune"):
+        with closing(registry.load(config.env)) as env:
+            policy = loading.for_training(loading.load(config.model), config)
+            if weights:
+                policy.take_weights(Path(weights))
+            setup, model = _Setup(resolve(config, env), policy, env, folder), policy.model
+            if name == "tune":
+                return {"seconds": tune(setup, meter)}
+            model.get_input_embeddings().register_forward_pre_hook(meter.count_pass)
+            steps = stock(setup, meter, micro_batch)
+    else:
+        run, model = tree(config, weights, meter, "flat" not in name, folder)
+        steps = [row.model_dump() for row in run.steps()]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    layers = policy.model.get_decoder().layers
-    size = sum(weight.numel() for key, weight in layers.named_parameters() if "lora_" not in key)
+    size = sum(weight.numel() for key, weight in model.get_decoder().layers.named_parameters() if "lora_" not in key)
     return {
         "steps": steps,
-        "peak_memory": torch.cuda.max_memory_allocated() if policy.device.type == "cuda" else peak,
+        "peak_memory": torch.cuda.max_memory_allocated() if model.device.type == "cuda" else peak,
         "memory": meter.memory,
         "unique_share": meter.unique / meter.held,
         # Frozen weights have no gradient of their own, so a backward pass costs one more forward pass and not two.
-        "operations": 2 * size * (meter.sampled + 2 * meter.updated),
-        "matmul_rate": matmul_rate(policy.device),
+        "operations": 2 * size * (meter.forward + meter.backward),
+        "matmul_rate": matmul_rate(model.device),
     }
 
 

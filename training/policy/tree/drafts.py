@@ -1,6 +1,6 @@
 """Guesses at a reply's next tokens. A guess only makes the tree compute a node early, so no guess can do harm.
 
-A forward call costs about as much as 40 more tokens in it, so likely guesses save far more than wrong ones waste.
+A forward call costs as much as dozens more tokens in it, so likely guesses save far more than wrong ones waste.
 Token sequences are held as strings, one character a token, because `str.rfind` is the fastest search Python has.
 """
 
