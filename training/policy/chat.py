@@ -91,7 +91,10 @@ class Chat:
     def decode(self, ids: Sequence[int]) -> str:
         """A reply's text, with the opening of its thinking block even where the template wrote that."""
         shown = [token for token in ids if token not in self._hidden]
-        text = self.tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        if self.tokenizer.is_fast:  # This runs for every sampled token, and transformers' wrapper doubles its cost.
+            text = self.tokenizer.backend_tokenizer.decode(shown, skip_special_tokens=False)
+        else:
+            text = self.tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         text = text.replace(self._markers[0], THINK_OPEN).replace(self._markers[1], THINK_CLOSE)
         return THINK_OPEN + text if self.opens_thinking else text
 

@@ -32,7 +32,6 @@ from training.config.names import model_name
 from training.machine import devices
 from training.policy import adapters
 from training.policy.adapter_files import adapter_base, check_usable, holds_adapter
-from training.policy.adapter_files import adapter_settings as adapter_settings
 from training.policy.chat import Chat
 from training.policy.load_errors import NAME_THE_BASE, explained
 
