@@ -27,6 +27,7 @@ _MOST_CHOICES = 12
 _MOST_PROBLEMS = 24
 _LEAST_DECISIONS = 12
 _ENOUGH_DECISIONS = 24
+_PROBLEMS_WITH_NOTHING_NEW = 3
 _WINNING_SHARE = 0.9
 """How much of the way from the average action to informed play a constant must go."""
 _HOPELESS_SHARE = 0.5
@@ -70,7 +71,7 @@ class _Contest:
         return len({seen for episode in episodes for seen in enumerate(episode.transcript.observations[:-1])})
 
     def run(self) -> None:
-        candidates = self._candidates()
+        candidates, counts = self._candidates(), []
         for index in range(_MOST_PROBLEMS if candidates else 0):
             problem = self._probes.problem(index)
             episodes = {reply: self._episode(reply, problem) for reply in candidates}
@@ -79,7 +80,8 @@ class _Contest:
             self.trials.append(_Trial(episodes, self._informed(problem, list(episodes.values()))))
             reply, share = self.leader()
             decisions = self.decisions(reply)
-            if index and (decisions >= _ENOUGH_DECISIONS or decisions <= index / 2):
+            counts.append(decisions)
+            if index and (decisions >= _ENOUGH_DECISIONS or counts.count(decisions) > _PROBLEMS_WITH_NOTHING_NEW):
                 return
             if share < _HOPELESS_SHARE and decisions >= 4:
                 return

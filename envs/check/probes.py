@@ -21,6 +21,7 @@ MAX_REQUESTS = 700
 """Resets and steps on a server, all told. A request that an outage takes counts too."""
 LONG_EPISODE = 64
 
+_REQUESTS_A_STEP = 1.2
 _IN_PROCESS_FACTOR = 4
 _MOST_RANDOM_EPISODES = 300
 _ROUNDS_SHARE = 0.55
@@ -61,6 +62,7 @@ class Probes:
         self.crashes: list[str] = []
         """The cause of each crash that did not come back when its episode was played again."""
         self.requests = 0
+        self._sent_before = env.requests
         self.out_of_time = False
         self.draw = random_script(env.action_format, env.instructions)
         """Draws from the action format alone. An environment's own `random` may cost a request a draw."""
@@ -228,7 +230,9 @@ class Probes:
         if self._interrupt:
             self._interrupt()
         self.out_of_time = self.seconds > self._budget_seconds and any(episode.turns for episode in self.begun)
-        if self.out_of_time or self.requests >= self._limit:
+        # One reset can cost several requests, as on a server that deals its problems in order.
+        sent = (self.env.requests - self._sent_before) / _REQUESTS_A_STEP
+        if self.out_of_time or max(self.requests, sent) >= self._limit:
             raise BudgetSpent
         self.requests += 1
         if self._say and time.monotonic() - self._last_report >= _SECONDS_BETWEEN_REPORTS:
