@@ -2,8 +2,10 @@
 
     python -m benchmarks.faults [--kills 50] [--seed 0]
 
-The model is a tiny random one, since what is measured does not depend on size. Each run is killed up to ten times:
-twice before its first checkpoint, three times during saves, and otherwise anywhere after.
+The model is a tiny random one, since what is measured does not depend on size. Each run is killed up to ten times.
+Runs on payments, which has an expert, are killed twice before their first checkpoint, three times during saves, and
+otherwise anywhere after. They take turns with runs on FrozenLake, which has none. Those are also killed during
+validation, the search, the fit of the top layer, and the test of the trained model.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ import random
 import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +31,7 @@ from training.workers.control import resume, start, stop
 
 _EARLY = ("check", "load", "baselines", "base_model", "warm_start")
 _PLAN = ("early", "early", "save", "grpo", "save", "grpo", "grpo", "save", "grpo", "late")
+_SEARCH_PLAN = ("validation", "search", "top fit", "top fit", "save", "grpo", "grpo", "save", "test", "late")
 _WEIGHTS = "adapter_model.safetensors"
 _PATIENCE_SECONDS = 600
 
@@ -47,6 +51,26 @@ def small_config(model: str, steps: int) -> RunConfig:
     settings = {"env": "payments", "model": model, "steps": steps, "group_size": 4, "max_turns": 2, "drafts": True}
     settings |= {"learning_rate": 5e-5, "warm_start_steps": 3, "warm_start_batch": 2, "eval_episodes": 4}
     return make_config(settings | {"groups": 2, "save_every": 2, "curriculum_wait": 4})
+
+
+def search_config(model: str, steps: int) -> RunConfig:
+    settings = {"env": "gym:FrozenLake-v1", "model": model, "steps": steps, "group_size": 4, "max_turns": 8}
+    settings |= {"learning_rate": 5e-5, "warm_start": "search", "warm_start_steps": 10, "warm_start_batch": 2}
+    # The KL term gives a gradient in the many steps in which no episode reaches the goal.
+    return make_config(settings | {"eval_episodes": 24, "groups": 2, "save_every": 2, "history": 0, "beta": 0.01})
+
+
+def _stage(run: Run) -> str | None:
+    """The phase, or the part of it that the folder shows to be under way."""
+    phase, tests = run.status.phase, run.config.eval_episodes
+    if phase == "base_model" and len(run.episodes("base_model")) == tests and not run.validation():
+        return "validation"
+    if phase == "warm_start" and run.config.warm_start == "search":
+        if not (run.path / "search.json").exists():
+            return "search"
+        if "imitation" not in {row.method for row in run.warm_start()}:
+            return "top fit"
+    return "test" if phase == "evaluate" and 0 < len(run.episodes("trained_model")) < tests else phase
 
 
 def _require(condition: object, failure: str) -> None:
@@ -88,6 +112,9 @@ def _freeze_at(kind: str, run: Run, reference: Run, rng: random.Random) -> bool:
         phase = rng.choice([name for name in _EARLY if name in took and name not in run.status.completed] or ["load"])
         reached = _wait(run, lambda: run.status.phase not in (None, *_EARLY[: _EARLY.index(phase)]))
         delay = rng.uniform(0, took[phase])
+    elif kind in ("validation", "search", "top fit", "test"):
+        reached = _wait(run, lambda: _stage(run) == kind)
+        delay = rng.uniform(0, took["warm_start"] / 8 if kind in ("search", "top fit") else 0.05)
     elif kind == "late":
         reached = _wait(run, lambda: "grpo" in run.status.completed)
         delay = rng.uniform(0, took["evaluate"] + took["report"] / 2)
@@ -110,7 +137,12 @@ def _freeze_at(kind: str, run: Run, reference: Run, rng: random.Random) -> bool:
 
 
 def _kill(run: Run) -> Kill:
-    status, checkpoint, saving = run.status, max(_saves(run, whole=True), default=0), _is_saving(run)
+    stage, status, checkpoint, saving = (
+        _stage(run),
+        run.status,
+        max(_saves(run, whole=True), default=0),
+        _is_saving(run),
+    )
     began = time.monotonic()
     psutil.Process(status.pid).kill()
     while run.status.live and time.monotonic() - began < 10:
@@ -118,7 +150,7 @@ def _kill(run: Run) -> Kill:
     seconds = time.monotonic() - began
     _require(run.status.state == "failed", f"{run.path} is {run.status.state} after a kill")
     control.tidy(run)
-    return Kill(status.phase, checkpoint, saving, seconds, _rows(run))
+    return Kill(stage, checkpoint, saving, seconds, _rows(run))
 
 
 def _check_resume(run: Run, kill: Kill, reference: Run) -> None:
@@ -144,7 +176,10 @@ def _check_end(run: Run, reference: Run) -> None:
     def warm_start(one: Run) -> list[object]:
         return [(row.step, row.loss) for row in one.warm_start()]
 
-    for view in (weights, curve, episodes, warm_start):
+    def validation(one: Run) -> list[object]:
+        return [(row.phase, row.step, row.reward) for row in one.validation()]
+
+    for view in (weights, curve, episodes, warm_start, validation):
         _require(view(run) == view(reference), f"{run.path}: its {view.__name__} differ from the unbroken run's")
 
 
@@ -188,20 +223,24 @@ def main() -> None:
     args = parser.parse_args()
     folder, rng, began = Path(tempfile.mkdtemp(prefix="gymdeck-faults-")), random.Random(args.seed), time.monotonic()
     print(f"Runs go to {folder}, which is kept if anything fails.", flush=True)
-    config = small_config(tiny.build(folder / "model"), steps=4 * min(args.kills, len(_PLAN)))
-    reference = unbroken(config, folder / "unbroken")
+    model, steps = tiny.build(folder / "model"), 4 * min(args.kills, len(_PLAN))
+    cases = [(search_config(model, steps), _SEARCH_PLAN), (small_config(model, steps), _PLAN)]
+    references: dict[str, Run] = {}
     kills: list[Kill] = []
     runs = 0
     while (left := args.kills - len(kills)) > 0:
+        config, plan = cases[runs % len(cases)]
         runs += 1
-        plan = _PLAN if left >= len(_PLAN) else _PLAN[1 : left + 1]
-        for kill in break_run(config, folder / f"run-{runs}", plan, reference, rng):
+        if config.env not in references:
+            references[config.env] = unbroken(config, folder / f"unbroken-{runs}")
+        for kill in break_run(config, folder / f"run-{runs}", plan[:left], references[config.env], rng):
             kills.append(kill)
             saving = ", during a save" * kill.during_save
             print(f"run {runs}: killed in {kill.phase}{saving}; resumed from step {kill.checkpoint}", flush=True)
     summary = {
         "kills": len(kills),
         "after_the_first_checkpoint": sum(kill.checkpoint > 0 for kill in kills),
+        "by_stage": Counter(kill.phase for kill in kills),
         "during_saves": sum(kill.during_save for kill in kills),
         "runs_that_ended_equal_to_the_unbroken_one": runs,
         "most_seconds_to_show_as_failed": round(max(kill.seconds_to_notice for kill in kills), 3),

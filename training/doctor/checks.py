@@ -70,7 +70,7 @@ def _check_engine(folder: Path, config: RunConfig, must_use_tree: bool) -> bool:
     engine = EngineChecks(config, must_use_tree)
     if not _attempt(folder, "load", engine.load):
         return False
-    for check in (engine.memory, engine.gradients, engine.grammar, engine.speed, engine.graphs):
+    for check in (engine.memory, engine.gradients, engine.grammar, engine.speed):
         _attempt(folder, check.__name__, check)
     return True
 
@@ -103,6 +103,9 @@ def run(folder: Path, settings: dict[str, Any], size: str | None) -> None:
     _free_memory()
     if _attempt(folder, "checkpoint", training.checkpoint):
         _attempt(folder, "resume", training.resume)
+    _free_memory()
+    # A failed capture can leave CUDA unusable in this process, so it comes last.
+    _attempt(folder, "graphs", EngineChecks(config, must_use_tree=False).graphs)
 
 
 if __name__ == "__main__":

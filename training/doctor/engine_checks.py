@@ -73,7 +73,7 @@ class EngineChecks:
         torch.manual_seed(0)
         with torch.no_grad():  # Half of a new adapter is zero, and the other half would have no gradient.
             for parameter in policy.trainable:
-                parameter += 0.005 * torch.randn_like(parameter)
+                parameter.add_(torch.randn_like(parameter), alpha=0.005)
         engine.weights_changed()
         rows = self._forked_rows()
         weights = [torch.randn(len(row.choices)) for row in rows]
@@ -138,4 +138,11 @@ class EngineChecks:
         )
 
     def graphs(self) -> str:
-        return try_graph_capture(self._engine)
+        """Loads the model for itself."""
+        if loading.pick_device().type != "cuda":
+            return "Not tried: there is no CUDA device."
+        self.load()
+        try:
+            return try_graph_capture(self._engine)
+        except (GymdeckError, RuntimeError) as error:
+            raise GymdeckError(f"{str(error)[:400]} Training does not use CUDA graphs, so it is unaffected.") from None

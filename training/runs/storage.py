@@ -99,7 +99,8 @@ def forget(run: Run) -> None:
 def restore(root: Path, storage: Storage) -> list[Run]:
     """Brings back the stored runs that `root` lacks, and with them the uploaded files."""
     here = {name for run in list_runs(root) for name in (run.name, _stored_name(run))}
-    restored, staging = [], root / ".restoring"
+    restored: list[Run] = []
+    staging = root / ".restoring"
     for name in sorted(set(storage.names()) - here):
         if name.startswith(".") or (root / name).exists():
             continue
