@@ -109,6 +109,8 @@ def describe_served(env: RemoteEnvironment, found: Findings, pages: Pages) -> No
         if level in env.levels
     }
     env.tasks_are_answers = card.get("tasks_are_answers") is True
+    sets = as_dict(card.get("test_sets")).items()
+    env.test_sets = {name[:100]: offset for name, offset in sets if type(offset) is int and offset > 0}
     env.repeatable &= card.get("repeatable") is not False
     if options.invalid_reward is None and is_number(card.get("invalid_reward")):
         env.invalid_reward = float(card["invalid_reward"])
@@ -128,7 +130,7 @@ def fingerprint(prober: Prober, found: Findings, published: Any) -> str:
         wanted += [starts.probing(FIRST_SEED, (task, level)) for task in list(catalogue.tasks)[:: len(tasks) // 8 + 1]]
     texts = [view.text(prober.seen(start)) for start in wanted]
     if starts.positions:
-        texts = [view.text(reading) for reading in prober.patiently(lambda: prober.resets(starts.probing(0), 2))]
+        texts = [view.text(reading) for reading in prober.steadily(lambda: prober.resets(starts.probing(0), 2))]
     pools = [len(pool) for pool in starts.pools.values()]
     parts = (tasks, catalogue.levels, published, found.card.get("source_hash"), starts.cycle, starts.positions, pools)
     steady = [view.steady(text) if view.noisy else text for text in texts]

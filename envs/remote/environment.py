@@ -8,8 +8,9 @@ from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import Any
 
 from envs.core import SPLITS, Environment, Problem, Session, Split, Understood
-from envs.errors import InvalidAction
+from envs.errors import InvalidAction, Outage
 from envs.remote import understood
+from envs.remote.dialects.link import ResetRefused
 from envs.remote.dialects.paths import value_at
 from envs.remote.findings import Findings
 from envs.remote.net.address import is_loopback
@@ -127,8 +128,11 @@ class RemoteEnvironment(Environment):
             link = self._found.dialect.link()
             try:
                 session = RemoteSession(self, self._found, self._turn, link, problem)
-            except BaseException:
+            except BaseException as error:
                 link.close()
+                if isinstance(error, ResetRefused) and len(self.tasks) * len(self.levels) > 1:
+                    # Detection tried only some of the problems. One that is refused costs its episodes, not the run.
+                    raise Outage(str(error)) from None
                 raise
             with self._open_lock:
                 self._open.add(session)

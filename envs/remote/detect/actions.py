@@ -54,8 +54,9 @@ class Actions:
     learned: dict[str, str]
     """By field, where probing found its allowed values."""
 
-    def plain(self, reading: Reading, variant: int = 0, **values: Any) -> Move:
-        """An ordinary action for the state in `reading`, with some fields set."""
+    def plain(self, reading: Reading, variant: int = 0, values: Move | None = None) -> Move:
+        """An ordinary action for the state in `reading`, with some fields set to `values`."""
+        values = values or {}
         legal = {name: moves[variant % len(moves)] for name, moves in legal_moves(self.legal, reading).items()}
         examples = [example for example in self.examples if values.keys() <= example.keys()]
         if examples:
@@ -111,7 +112,7 @@ def _published_schema(prober: Prober, pages: Pages, starts: Starts, first: Readi
     if isinstance(dialect, WebSocketDialect) and not pages.card:
         fields = as_dict(as_dict(published).get("properties"))
         if published is None or {"tool_name", "arguments"} <= fields.keys() or fields.keys() == {"type"}:
-            tools = prober.patiently(lambda: dialect.list_tools(starts.probing(0)))
+            tools = prober.steadily(lambda: dialect.list_tools(starts.probing(0)))
     documented = http_dialect.documented_action(dialect) if isinstance(dialect, HttpDialect) else None
     by_task = [
         schema for task in list(starts.catalogue.tasks.values())[:50] if (schema := _published(task.action_schema))
@@ -174,7 +175,7 @@ class ValueFinder:
         self._first = prober.seen(start)
 
     def _try(self, name: str, value: Any) -> Outcome:
-        return self._prober.play(self._start, [self._actions.plain(self._first, **{name: value})])[0]
+        return self._prober.play(self._start, [self._actions.plain(self._first, values={name: value})])[0]
 
     def _said(self, seen: Outcome) -> str:
         """The server's objection to an action. Empty if it made none."""

@@ -6,13 +6,13 @@ Servers drop unknown arguments silently. So many names are sent at once, and hal
 from __future__ import annotations
 
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from envs.remote.detect.catalogue import DIFFICULTIES, catalogue_of, number_levels, read_catalogue
+from envs.remote.detect.counting import FAR, find_range
 from envs.remote.detect.probe import JUNK, Prober
 from envs.remote.dialects import prose
 from envs.remote.dialects.http import HttpDialect
@@ -21,9 +21,6 @@ from envs.remote.dialects.pages import Pages, Route
 from envs.remote.dialects.paths import fields_of, snake
 from envs.remote.dialects.replies import ID_KEYS, Reading
 from envs.remote.starts import LEVEL_KEYS, TASK_KEYS, Place, Starts
-
-Look = Callable[[int], str | None]
-"""The start that a number gives, or None where it is refused."""
 
 FIRST_SEED = 11
 _NOUNS = "task|problem|scenario|case|question|puzzle|sample|example|instance|challenge|map|variant|item|row"
@@ -34,10 +31,6 @@ _USUAL = (*TASK_KEYS, "index", "idx", "task_index", "problem_id", "problem", "ca
 _COUNTED = re.compile(r"(\D+)(\d{1,6})(\D*)")
 _MOST_NAMES = 24
 _MOST_LEVELS = 32
-_FAR = 1_000_003
-_LONGEST_SCAN = 64
-_COMMON_MULTIPLES = (232_792_560, 414_414_000)
-"""Between them, multiples of every number to 25 and of the round sizes that lists have, such as 50, 200 and 1,000."""
 
 
 def is_level_name(name: str) -> bool:
@@ -47,43 +40,6 @@ def is_level_name(name: str) -> bool:
 def _could_choose(name: str) -> bool:
     plain = snake(name)
     return bool(_CHOOSER.search(plain) or _LEVEL.search(plain)) and not _NOT_A_CHOOSER.search(plain)
-
-
-def find_period(look: Look, scan: bool) -> int | None:
-    """After how many numbers the starts repeat. `scan` also tries each small period in turn."""
-
-    def repeats(period: int) -> bool:
-        return all(look(base) == look(base + period) is not None for base in (11, 12, 13, 58))
-
-    period = next(filter(repeats, _COMMON_MULTIPLES), None)
-    if period is None:
-        return next(filter(repeats, range(26, _LONGEST_SCAN + 1)), None) if scan else None
-    for prime in (2, 3, 5, 7, 11, 13, 17, 19, 23):
-        while period % prime == 0 and look(11) == look(11 + period // prime) and look(12) == look(12 + period // prime):
-            period //= prime
-    return period if 1 < period <= 10_000 and repeats(period) else None
-
-
-def find_range(look: Look) -> range | None:
-    """The numbers that give problems of their own. None if they have no end, and empty if they choose nothing."""
-    first = next((number for number in (0, 1) if look(number) is not None), None)
-    if first is None:
-        return range(0)
-    far = look(_FAR)
-    if far is not None and any(look(_FAR + more) != far for more in (1, 2)):
-        period = find_period(look, scan=True)
-        return range(first, first + period) if period else None
-
-    def beyond(number: int) -> bool:
-        return look(number) == far and (far is None or look(number + 1) == look(number + 2) == far)
-
-    high = next((2**power for power in range(1, 20) if beyond(2**power)), _FAR)
-    end = bisect_left(range(high), True, lo=max(high // 2, first) if high > 2 else first, key=beyond)
-    if far is not None:
-        # Past the end, a server either falls back on one of its problems or stays at the last.
-        end += all(look(number) != far for number in range(first, min(end, _MOST_LEVELS)))
-        first += end > first + 2 and any(look(first) == look(number) for number in range(first + 1, min(end, 6)))
-    return range(first, end)
 
 
 class Choosers:
@@ -246,7 +202,7 @@ class Choosers:
         """The values that choose different problems. None for numbers without end."""
         start, name = self._base, place[0]
         self._repeats(start)
-        refusals = [self._prober.attempt(start.plus(place, value)) for value in (JUNK, _FAR)]
+        refusals = [self._prober.attempt(start.plus(place, value)) for value in (JUNK, FAR)]
         said = [refused.said for refused in refusals if not isinstance(refused, Reading)]
         strict = len(said) == len(refusals)
         for values in self._lists(name, said):

@@ -70,11 +70,11 @@ def _fits(value: Any, field: Schema) -> bool:
 def _copying_wins(prober: Prober, actions: Actions, start: Start, path: Path, name: str, field: Schema) -> bool:
     def paid(copying: bool) -> float:
         def move(trace: Trace) -> dict[str, Any]:
-            value = value_at(prober.view.fields(trace.first), path)
+            value: Any = value_at(prober.view.fields(trace.first), path)
             value = str(value) if field.get("type") == "string" else value
             unlike = not value if isinstance(value, bool) else value + 1 if is_number(value) else JUNK
             other = next((one for one in field.get("enum", [unlike]) if one != value), unlike)
-            return actions.plain(trace.first, **{name: value if copying else other})
+            return actions.plain(trace.first, values={name: value if copying else other})
 
         steps = prober.run(start, move, 1).steps
         return steps[0][1].reward if steps else -math.inf

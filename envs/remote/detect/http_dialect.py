@@ -114,7 +114,7 @@ def refuses_unknown_ids(prober: Prober, dialect: HttpDialect, start: Start, acti
                 link.episode_id = real
         return False
 
-    return dialect.id_key is not None and prober.patiently(once)
+    return dialect.id_key is not None and prober.steadily(once)
 
 
 def find_state_check(
@@ -138,7 +138,7 @@ def find_state_check(
                     break
             return points
 
-    points = prober.patiently(read) if route else []
+    points = prober.steadily(read) if route else []
     live = [point for point in points if not point[0].done]
     live = live if len(live) > 1 else points
     if not route or len(live) < 2:
@@ -188,6 +188,6 @@ def find_simulate(prober: Prober, dialect: HttpDialect, pages: Pages, start: Sta
     if not documented and "action" not in action:
         shapes.insert(0, "both")
     for shape in shapes:
-        if prober.patiently(lambda: scores(shape)):  # noqa: B023 - called before the loop moves on
+        if prober.steadily(lambda: scores(shape)):  # noqa: B023 - called before the loop moves on
             dialect.simulate, dialect.simulate_shape = route, shape
             return

@@ -23,10 +23,9 @@ _SIMULATIONS = 10
 
 
 def assume_the_worst(found: Findings) -> None:
-    """What holds if time runs out: one episode at a time, on a server that must be watched for restarts."""
+    """What holds if time runs out: one episode at a time, in a state that is shared unless it has an id."""
     if isinstance(found.dialect, HttpDialect):
-        found.shared_state = not found.dialect.step.place(*ID_KEYS)
-        found.dialect.watch = Watch()
+        found.shared_state = found.dialect.id_key is None
         found.crashes_on_bad_actions = found.dialect.name == "openenv-http"
 
 
@@ -49,7 +48,7 @@ def find_mechanics(prober: Prober, pages: Pages, found: Findings) -> None:
         found.sessions = 1 if found.shared_state else found.sessions
         _find_socket_simulate(prober, dialect, pages, found)
     elif isinstance(dialect, HttpDialect):
-        watch, dialect.watch = dialect.watch or Watch(), None
+        watch = Watch()  # It is put to work only afterwards, or these probes would use up its allowance.
         try:
             strict = _share_by_id(prober, dialect, found, (start, other), action)
             if not strict:
@@ -93,7 +92,7 @@ def _isolated(prober: Prober, start: Start, other: Start, action: Move) -> bool 
 
     first, *later = map(prober.look, prober.play(start, [action, action]))
     for _ in range(3):
-        between, ours = prober.patiently(interleaved)
+        between, ours = prober.steadily(interleaved)
         if ours == first:
             return True if between != first or later not in ([], [first]) else None
         # It may be only chance, so the plain episode must repeat and the interleaved one must differ again.
@@ -177,8 +176,8 @@ def _find_socket_simulate(prober: Prober, dialect: WebSocketDialect, pages: Page
 
     for shape in shapes:
         dialect.simulate = (route.path, shape, ids)
-        if prober.patiently(lambda: foretells(False)):
+        if prober.steadily(lambda: foretells(False)):
             # Without an id it scores the latest episode, which is ours only if no other is open.
-            apart = found.sessions > 1 and prober.patiently(lambda: foretells(True))
+            apart = found.sessions > 1 and prober.steadily(lambda: foretells(True))
             found.simulates, found.sessions = True, found.sessions if apart else 1
             return

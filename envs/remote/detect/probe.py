@@ -7,13 +7,13 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from envs.errors import InvalidAction, Outage
 from envs.remote.dialects.link import Crash, Dialect, FatalRefusal, Link, LostReply, ResetRefused, Start
 from envs.remote.dialects.replies import Reading
 from envs.remote.net.meter import RateLimited
-from envs.remote.net.transport import Transport
+from envs.remote.net.transport import Late, Transport
 from envs.remote.view import View
 
 _T = TypeVar("_T")
@@ -24,6 +24,7 @@ JUNK = "zqxjv"
 """A value that no server has a meaning for."""
 _WAIT_SECONDS = 180.0
 _MAX_WAITS = 12
+_TRIES = 4
 _PROGRESS_SECONDS = 10.0
 
 
@@ -31,12 +32,12 @@ class Patience:
     """Waits for a server that is full or asks for a pause, within one budget for the whole of detection."""
 
     def __init__(self, sleep: Callable[[float], None], say: Callable[[str], None]) -> None:
-        self._sleep, self._say = sleep, say
+        self.sleep, self._say = sleep, say
         self._left = _WAIT_SECONDS
 
     def __call__(self, experiment: Callable[[], _T]) -> _T:
         return Retrying(
-            sleep=self._sleep,
+            sleep=self.sleep,
             retry=retry_if_exception(self._worth_waiting),
             wait=lambda state: max(_outage(state).retry_after or 0, 0.2),
             stop=stop_after_attempt(_MAX_WAITS + 1),
@@ -170,28 +171,45 @@ class Prober:
         with closing(self.dialect.link()) as link:
             return list(link.resets(start, count))
 
-    def reset(self, start: Start) -> Reading:
+    def reset(self, start: Start, doubt_crashes: bool = True) -> Reading:
         def once() -> Reading:
             with self.episode(start) as (_, first):
                 return first
 
-        return self.patiently(once)
+        return self.steadily(once, doubt_crashes)
+
+    def steadily(self, experiment: Callable[[], _T], doubt_crashes: bool = True) -> _T:
+        """Once the server is known to work, a passing outage costs an experiment a second try and not the whole."""
+
+        def passing(error: BaseException) -> bool:
+            plain = isinstance(error, Outage) and error.retry_after is None and not isinstance(error, Late)
+            return plain and bool(self.starts) and (doubt_crashes or not isinstance(error, Crash))
+
+        retrying = Retrying(
+            sleep=self.patiently.sleep,
+            retry=retry_if_exception(passing),
+            wait=wait_exponential(multiplier=0.25),
+            stop=stop_after_attempt(_TRIES),
+            reraise=True,
+        )
+        return retrying(self.patiently, experiment)
 
     def seen(self, start: Start) -> Reading:
         """What `start` gave before, or else gives now."""
-        return next((reading for known, reading in self.starts if known == start), None) or self.reset(start)
+        return self._remembered(start) or self.reset(start)
+
+    def _remembered(self, start: Start) -> Reading | None:
+        return next((reading for known, reading in self.starts if known == start), None)
 
     def attempt(self, start: Start) -> Reading | ResetRefused | Crash:
         try:
-            return self.reset(start)
+            return self.reset(start, doubt_crashes=False)
         except (ResetRefused, Crash) as refused:
             return refused
 
     def accepts(self, start: Start) -> Reading | None:
-        try:
-            return self.seen(start)
-        except (ResetRefused, Crash):
-            return None
+        reading = self._remembered(start) or self.attempt(start)
+        return reading if isinstance(reading, Reading) else None
 
     def run(self, start: Start, policy: Policy, turns: int) -> Trace:
         """Plays until the episode ends or `turns` are used. What was played is kept even if time runs out."""
@@ -210,7 +228,7 @@ class Prober:
                         break
             return trace
 
-        return self.patiently(once)
+        return self.steadily(once)
 
     def replay(self, start: Start, actions: Sequence[Move]) -> Trace:
         return self.run(start, lambda trace: actions[len(trace.moves)], len(actions))

@@ -81,23 +81,24 @@ def probe_carrying(prober: Prober, survey: Survey, legal: list[LegalSource]) -> 
 def judge_returns(prober: Prober, legal: list[LegalSource]) -> Returns:
     series = [steps for trace in prober.traces if len(steps := [seen for _, seen in _scored(trace, legal)]) > 1]
     if not series:
-        if any(trace.done for trace in prober.traces):
-            return Returns("sum", "probed", "each probed episode was paid once")
-        return Returns("sum", "assumed", "no episode could be played")
+        played = [trace for trace in prober.traces if trace.steps]
+        if played and all(trace.done and len(trace.steps) == 1 for trace in played):
+            return Returns("sum", "probed", "each probed episode had one step")
+        return Returns("sum", "assumed", "probing found no two valid steps in a row")
     paying = [steps for steps in series if any(seen.reward for seen in steps[:-1])]
     if not paying:
         return Returns("sum", "assumed", "no probed step was paid before an episode's last")
     if all(map(_equals_running_total, paying)):
         return Returns("last", "stated", "the reward equals the server's own running total")
-    steps = _steps(prober, legal)
+    moves = _steps(prober, legal)
     shown = ", ".join(f"{seen.reward:g}" for seen in max(paying, key=lambda one: len({s.reward for s in one[:4]}))[:4])
-    carried, falls = _carried(steps)
-    scores = carried or _climbs(series) or _adds_up(series) or _stays_at_its_problems_level(steps)
+    carried, falls = _carried(moves)
+    scores = carried or _climbs(series) or _adds_up(series) or _stays_at_its_problems_level(moves)
     if total := _total_field(series):
         return Returns("sum", "stated", f"`{total}` adds them up", doubtful=scores)
     if scores:
         return Returns("last", "probed", f"a reward is the score so far, as in {shown}")
-    if falls >= 2 or all(step.reward <= 0 for step in steps if not step.done):
+    if falls >= 2 or all(step.reward <= 0 for step in moves if not step.done):
         return Returns("sum", "probed", f"a reward is not carried to the next step, as in {shown}")
     repeated = any(sum(seen.reward > _FLOOR for seen in one) > 1 for one in paying)
     return Returns("sum", "assumed", f"probing saw only rewards such as {shown}", doubtful=repeated)

@@ -9,7 +9,8 @@ from functools import cache
 from itertools import combinations
 
 from envs.core import key_of
-from envs.remote.detect.choosers import FIRST_SEED, Look, find_period, find_range
+from envs.remote.detect.choosers import FIRST_SEED
+from envs.remote.detect.counting import Look, find_period, find_range
 from envs.remote.detect.probe import OutOfTime, Prober
 from envs.remote.dialects.link import Start
 from envs.remote.dialects.replies import Reading
@@ -93,11 +94,11 @@ def _find_pools(prober: Prober, starts: Starts) -> None:
         @cache
         def look(seed: int) -> str | None:
             reading = prober.accepts(starts.choosing(*kind, starts.fixed.plus(starts.seed, seed)))
-            return reading and prober.view.text(reading)
+            return prober.view.text(reading) if reading else None
 
         return look
 
-    kinds, pools = starts.kinds(), {}
+    kinds, pools = starts.kinds(), dict[Kind, range]()
     if len(kinds) > _MOST_POOLS and not starts.bounded:
         starts.few |= find_period(looks(kinds[0]), scan=False) is not None
         return
@@ -112,7 +113,7 @@ def _find_pools(prober: Prober, starts: Starts) -> None:
 
 def _positions(prober: Prober, start: Start, length: int) -> list[int]:
     def run(count: int) -> list[str]:
-        return [prober.view.text(reading) for reading in prober.patiently(lambda: prober.resets(start, count))]
+        return [prober.view.text(reading) for reading in prober.steadily(lambda: prober.resets(start, count))]
 
     first = run(min(4, length))
     if len(set(first)) == 1:

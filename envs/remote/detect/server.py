@@ -6,7 +6,8 @@ Each stage leaves a cautious assumption in place if its time runs out, and the u
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 
@@ -24,11 +25,12 @@ from envs.remote.detect.survey import Survey
 from envs.remote.detect.turns import Turns, find_turns, stated_turns
 from envs.remote.dialects import prompt
 from envs.remote.dialects.http import HttpDialect
-from envs.remote.dialects.link import Dialect
+from envs.remote.dialects.link import Dialect, ResetRefused
 from envs.remote.dialects.pages import Pages, Route, read_pages
 from envs.remote.dialects.replies import Reading
 from envs.remote.dialects.repository import Repository, read_repository
 from envs.remote.dialects.schema import field_names, simplify
+from envs.remote.dialects.watch import Watch
 from envs.remote.dialects.websocket import WebSocketDialect
 from envs.remote.environment import RemoteEnvironment
 from envs.remote.findings import Findings
@@ -37,7 +39,8 @@ from envs.remote.net.hub import space_files
 from envs.remote.net.meter import Meter
 from envs.remote.net.network import Network, origin
 from envs.remote.net.reach import reach
-from envs.remote.net.transport import NoSocket, Transport
+from envs.remote.net.sockets import NoSocket
+from envs.remote.net.transport import Transport
 from envs.remote.options import MAX_TURNS, RemoteOptions
 from envs.remote.view import View
 
@@ -166,7 +169,7 @@ class _Detection:
 
     def _find_play(self, found: Findings, told: str) -> None:
         options, prober, starts, actions = self._options, self._prober, found.starts, found.actions
-        dialect, start, stage = prober.dialect, starts.probing(FIRST_SEED), self._budget.stage
+        dialect, start, stage = prober.dialect, starts.probing(FIRST_SEED), self._optional_stage
         mechanics.assume_the_worst(found)
         self._bind_legal_moves(found, final=False)
         documents = {"/metadata": self._pages.metadata, "openenv.yaml": self._repository.manifest}
@@ -184,8 +187,9 @@ class _Detection:
         with stage("how episodes end and are paid", until=0.9):
             stated = stated_turns(prober, starts, documents, told)
             frugal = self._transport.meter.limited or not is_loopback(origin(self._transport.base)[1])
-            limit = options.max_turns or (stated and stated.most)
-            survey.play(limit, bool(options.max_turns), _FRUGAL_SURVEY_STEPS if frugal else _SURVEY_STEPS)
+            limit = options.max_turns or (stated.most if stated else None)
+            steps = _FRUGAL_SURVEY_STEPS if frugal else _SURVEY_STEPS
+            survey.play(limit, bool(options.max_turns), steps, brief=bool(options.returns))
             if not limit:
                 survey.play_on()
             found.steps_repeat = fields.find_step_noise(prober, actions)
@@ -205,6 +209,8 @@ class _Detection:
             ]
             fields.find_answers(prober, actions, problems, self._notes)
             self._find_hidden_variety(found)
+        if isinstance(dialect, HttpDialect) and not found.notices_restarts:
+            dialect.watch = dialect.watch or Watch()
         self._bind_legal_moves(found, final=True)
         if finder:
             finder.widen()
@@ -215,6 +221,15 @@ class _Detection:
         found.turns = find_turns(prober, starts, stated_turns(prober, starts, documents, told), options.max_turns)
         if not starts.cycle:  # A cycle's starts are known by their text, which must not change now.
             fields.drop_bookkeeping(prober)
+
+    @contextmanager
+    def _optional_stage(self, subject: str, until: float) -> Iterator[None]:
+        """A stage that plays made-up actions. If they keep upsetting the server, a model's may still be taken."""
+        try:
+            with self._budget.stage(subject, until):
+                yield
+        except (Outage, ResetRefused) as failure:
+            self._notes.append(f"The server kept failing while finding {subject}, so the rest is assumed. {failure}")
 
     def _bind_legal_moves(self, found: Findings, final: bool) -> None:
         given = self._options.legal_field

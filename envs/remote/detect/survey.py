@@ -51,8 +51,11 @@ class Survey:
         """Plays `moves`, and then at random."""
         return lambda trace: moves[len(trace.moves)] if len(trace.moves) < len(moves) else self.move(trace)
 
-    def play(self, limit: int | None, given: bool, steps: int) -> None:
-        """A few episodes on a few problems, in at most about `steps` steps. `limit` is the turns that are expected."""
+    def play(self, limit: int | None, given: bool, steps: int, brief: bool) -> None:
+        """A few episodes on a few problems, in at most about `steps` steps. `limit` is the turns that are expected.
+
+        `given` says that the user set that limit. A `brief` survey has no running score to look for.
+        """
         prober, problems = self._prober, self._problems()
         # Two turns past a stated limit show whether it is the true one.
         longest = min(limit + 2 * (not given), LONGEST_EPISODE) if limit else LONGEST_EPISODE
@@ -60,13 +63,13 @@ class Survey:
         for index in range(_MORE_EPISODES):
             rewards = {seen.reward for trace in played for _, seen in trace.steps}
             used = sum(len(trace.moves) for trace in played)
-            if index >= _EPISODES and (len(rewards) != 1 or used >= steps / 2):
+            if index >= (_EPISODES // 2 if brief else _EPISODES) and (len(rewards) != 1 or used >= steps / 2):
                 return
             # One whole episode shows the end where it is stated. An unstated end has to be seen twice.
             ended = [trace for trace in played if trace.done]
             whole = not played or (len(ended) == len(played) and (not limit or len(ended[0].moves) <= 24))
             turns = min(longest, max(steps - used, _SHORT_EPISODE) if whole else _SHORT_EPISODE)
-            played.append(prober.run(problems[index // 2 % _PROBLEMS], self._persistent, turns))
+            played.append(prober.run(problems[index // (1 if brief else 2) % _PROBLEMS], self._persistent, turns))
             if index and not any(trace.steps for trace in played):
                 return
 

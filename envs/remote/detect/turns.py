@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from envs.remote.detect.probe import Prober, Trace
 from envs.remote.dialects.limits import likely_limits, limit_in_text, stated_limit
@@ -33,7 +34,7 @@ class Turns:
         return min(self.by_task.get(task) or self.by_level.get(level) or self.most, self.most)
 
 
-def stated_turns(prober: Prober, starts: Starts, documents: dict[str, object], told: str) -> Turns | None:
+def stated_turns(prober: Prober, starts: Starts, documents: dict[str, dict[str, Any]], told: str) -> Turns | None:
     """The limits that the tasks, the first replies, the documents or the instructions state."""
     confirmed = _confirmed(prober.traces)
 

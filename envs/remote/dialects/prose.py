@@ -74,7 +74,7 @@ def _bullet_lists(text: str) -> list[tuple[str, list[str]]]:
     for index, header in enumerate(lines):
         if not header.endswith(":") or _SECTIONS.search(header) or index + 1 == len(lines):
             continue
-        depth, values = _indent(lines[index + 1]), []
+        depth, values = _indent(lines[index + 1]), list[str]()
         marked = re.match(r"\s*([-*•]|\d+[.)])\s", lines[index + 1])
         for line in lines[index + 1 :]:
             if _indent(line) > depth:

@@ -27,7 +27,8 @@ from envs.remote.dialects.replies import ID_KEYS, Reading, complaint, whole_comp
 from envs.remote.dialects.schema import Schema, as_dict, as_list, closed, is_number, simplify
 from envs.remote.dialects.served import REFUSED, post
 from envs.remote.net.meter import RateLimited
-from envs.remote.net.transport import NoSocket, Socket, Transport
+from envs.remote.net.sockets import NoSocket, Socket
+from envs.remote.net.transport import Transport
 
 MAX_SESSIONS = 16
 """How many sockets are tried at once, and so the most that are used, on a server that states no limit."""

@@ -1,4 +1,4 @@
-"""HTTP requests and WebSockets with limits on time, size and nesting.
+"""HTTP requests with limits on time, size and nesting.
 
 A request is sent again only after a 429, which promises that it was not acted on.
 """
@@ -6,7 +6,6 @@ A request is sent again only after a 429, which promises that it was not acted o
 from __future__ import annotations
 
 import json
-import logging
 import math
 import selectors
 import socket
@@ -14,30 +13,29 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from http.client import HTTPException
 from typing import Any
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import urljoin
 
 import requests
 import urllib3
 from requests.cookies import RequestsCookieJar
-from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
-from websockets.sync.client import connect
+from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from envs.errors import Outage, ServerError
 from envs.remote.net.address import is_loopback
 from envs.remote.net.meter import Meter, RateLimited
 from envs.remote.net.network import Credential, Network, origin
-from envs.remote.net.tls import authorities, socket_context
-from envs.remote.net.urllib3_bridge import DiallingAdapter, tunnel
+from envs.remote.net.tls import authorities
+from envs.remote.net.urllib3_bridge import DiallingAdapter
 
 MAX_REPLY_BYTES = 4 * 2**20
 MAX_DEPTH = 64
-_MAX_REDIRECTS = 4
-_REDIRECTS = (301, 302, 303, 307, 308)
+MAX_REDIRECTS = 4
+REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_RETRY_AFTER = 600.0
 _KEEP_ALIVE_SECONDS = 1.8
 """Servers close idle connections from 2 s on. A step sent just then would be lost, so older ones are not reused."""
@@ -45,10 +43,6 @@ _USUAL_KEEP_ALIVE_SECONDS = 4.5
 """Most servers keep an idle connection for 5 s or more, so one that is gone sooner is a sign of a restart."""
 _NETWORK_ERRORS = (OSError, HTTPException, urllib3.exceptions.HTTPError)
 _TOO_LONG = f"The server sent a reply of more than {MAX_REPLY_BYTES // 2**20} MB. Make its observations smaller."
-
-
-class NoSocket(ServerError):
-    """The server answered, and has no WebSocket at that path."""
 
 
 class Late(Outage):
@@ -169,7 +163,7 @@ class Transport:
         return Outage("The connection to the server was lost. Check that it is running.")
 
 
-class _Wire:
+class Wire:
     """One connection at a time, which a timer can cut. Socket time-outs restart at every byte; this does not."""
 
     def __init__(self, transport: Transport) -> None:
@@ -229,7 +223,7 @@ class Line:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._wire = _Wire(transport)
+        self._wire = Wire(transport)
         self._adapter = DiallingAdapter(self._wire.dial)
         self._cookies = RequestsCookieJar()
         self._lock = threading.RLock()
@@ -269,11 +263,11 @@ class Line:
         timeout: float | None,
     ) -> Answer:
         with self._lock, self._wire.deadline(timeout):
-            for _ in range(_MAX_REDIRECTS + 1):
+            for _ in range(MAX_REDIRECTS + 1):
                 all_headers = {"Accept": "application/json", **(headers or {}), **self._transport.headers(url)}
                 answer = self._send(requests.Request(method, url, all_headers, json=body, params=query))
                 # Only 307 and 308 promise that a POST was not acted on.
-                if answer.status not in (_REDIRECTS if method == "GET" else (307, 308)):
+                if answer.status not in (REDIRECTS if method == "GET" else (307, 308)):
                     return answer
                 url, query = self._transport.follow(url, answer.headers.get("location", "")), None
         raise ServerError("The server redirects in a circle. Paste its final address.")
@@ -306,7 +300,7 @@ class Line:
                     raise ServerError(_TOO_LONG)
         self._cookies.update(response.cookies)
         closing = response.raw.version < 11 or response.headers.get("connection", "").lower() == "close"
-        if not closing and response.status_code < 500 and response.status_code not in _REDIRECTS:
+        if not closing and response.status_code < 500 and response.status_code not in REDIRECTS:
             self._idle_since = time.monotonic()
         text = self._transport.scrub(body.decode("utf-8-sig", errors="replace"))
         return Answer(response.status_code, response.headers, text, decode(text), url)
@@ -315,86 +309,3 @@ class Line:
         with self._lock:
             self._adapter.close()
             self._wire.release()
-
-
-class Socket:
-    """A WebSocket that carries JSON. Once it fails it stays failed."""
-
-    def __init__(self, transport: Transport, path: str) -> None:
-        self._transport = transport
-        self._wire = _Wire(transport)
-        self._stack = ExitStack()
-        self._stack.callback(self._wire.release)
-
-        def once() -> Any:
-            with self._wire.deadline():
-                return self._open(transport.base + path)
-
-        try:
-            self._socket = transport.meter.send(once)
-        except BaseException:
-            self.close()
-            raise
-
-    def _open(self, url: str) -> Any:
-        for _ in range(_MAX_REDIRECTS + 1):
-            try:
-                return self._stack.enter_context(self._handshake(url))
-            except (InvalidStatus, InvalidURI, ValueError) as error:
-                # The library will not follow a redirect on a socket of ours, and raises while handling it.
-                refusal = error if isinstance(error, InvalidStatus) else error.__context__
-                if not isinstance(refusal, InvalidStatus):
-                    raise NoSocket("its handshake was malformed") from None
-                status = refusal.response.status_code
-                headers = {name.lower(): value for name, value in refusal.response.headers.raw_items()}
-            if status not in _REDIRECTS:
-                Answer(status, headers, "", None, url).raise_for_gateway()
-                raise NoSocket(f"the handshake was answered with {status}")
-            url = self._transport.follow(url, headers.get("location", ""))
-        raise NoSocket("it redirects in a circle")
-
-    def _handshake(self, url: str) -> Any:
-        scheme, host, port = origin(url)
-        self._transport.meter.count()
-        return connect(
-            url.replace("http", "ws", 1),
-            sock=self._dial(url, host, port),
-            ssl=socket_context() if scheme == "https" else None,
-            additional_headers=self._transport.headers(url),
-            open_timeout=self._transport.timeout,
-            # Pings keep proxies from closing the socket. A server busy in a step may not answer them, and need not.
-            ping_timeout=None,
-            close_timeout=1,
-            max_size=MAX_REPLY_BYTES,
-            max_queue=2,
-            compression=None,  # One read of compressed frames can unpack to many times the limit.
-            # The library's own logger prints request headers at debug level.
-            logger=logging.Logger("silent", logging.CRITICAL + 1),
-        )
-
-    def _dial(self, url: str, host: str, port: int) -> socket.socket:
-        proxy = self._transport.proxy(url)
-        if not proxy:
-            sock = self._wire.dial(host, port)
-        else:
-            if urlsplit(proxy).scheme != "http":
-                raise NoSocket("only an http:// proxy can carry it")
-            sock = self._wire.dial(*origin(proxy)[1:])
-            tunnel(sock, proxy, host, port)
-        sock.settimeout(None)
-        return sock
-
-    def ask(self, message: Any, timeout: float | None = None, copies: int = 1) -> Any:
-        """Sends `copies` of a message, and reads one reply."""
-        self._transport.meter.count(copies)
-        with self._wire.deadline(timeout):
-            # A server at capacity says so and closes before our first message, so read even if sending fails.
-            with suppress(ConnectionClosed):
-                for _ in range(copies):
-                    self._socket.send(json.dumps(message))
-            reply = self._socket.recv()
-        return decode(self._transport.scrub(reply if isinstance(reply, str) else reply.decode(errors="replace")))
-
-    def close(self) -> None:
-        with suppress(ServerError), self._wire.deadline(2):
-            self._stack.close()

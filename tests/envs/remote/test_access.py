@@ -9,7 +9,8 @@ import pytest
 from envs.errors import BadInput, Outage, ServerError
 from envs.remote import connect
 from envs.remote.net.network import Credential
-from envs.remote.net.transport import Socket, Transport
+from envs.remote.net.sockets import Socket
+from envs.remote.net.transport import Transport
 from tests.envs.remote.servers import (
     ONE,
     Plain,

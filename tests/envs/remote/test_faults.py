@@ -84,20 +84,31 @@ HTTP_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", HTTP_FAULTS)
-def test_an_http_fault_is_typed_and_the_step_is_sent_once(fault):
-    route, kind, words = HTTP_FAULTS[fault]
+@pytest.fixture(scope="module")
+def tally():
+    """One server for every fault, with a patient client and a hasty one."""
     with tally_by_id() as server:
-        env = attach_tally(server.url, timeout=2 if "slow" in fault else 30)
-        session, good = env.open(env.problem(0)), server.routes["/step"]
-        server.routes["/step"] = route
-        server.calls.clear()
-        failure = failure_of(session)
-        assert (isinstance(failure, Outage), len(server.sent("/step"))) == (kind is Outage, 1)
-        assert words in str(failure)
-        assert getattr(failure, "retry_after", None) == (500 if fault == "quota" else None)
-        server.routes["/step"] = good
-        assert rewards(play(env, ONE, ONE)) == [1, 2]
+        yield (
+            server,
+            server.routes["/step"],
+            {seconds: attach_tally(server.url, timeout=seconds) for seconds in (2, 30)},
+        )
+
+
+@pytest.mark.parametrize("fault", HTTP_FAULTS)
+def test_an_http_fault_is_typed_and_the_step_is_sent_once(tally, fault):
+    (route, kind, words), (server, good, envs) = HTTP_FAULTS[fault], tally
+    env = envs[2 if "slow" in fault else 30]
+    server.routes["/step"] = good
+    session = env.open(env.problem(0))
+    server.routes["/step"] = route
+    server.calls.clear()
+    failure = failure_of(session)
+    assert (isinstance(failure, Outage), len(server.sent("/step"))) == (kind is Outage, 1)
+    assert words in str(failure)
+    assert getattr(failure, "retry_after", None) == (500 if fault == "quota" else None)
+    server.routes["/step"] = good
+    assert rewards(play(env, ONE, ONE)) == [1, 2]
 
 
 def error(code, message):
@@ -121,22 +132,31 @@ SOCKET_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", SOCKET_FAULTS)
-def test_a_socket_fault_is_typed_and_nothing_reconnects(fault):
-    (act, kind, words), seen = SOCKET_FAULTS[fault], []
+@pytest.fixture(scope="module")
+def socket():
+    """One socket server, which answers the number 77 with the latest of `faults`."""
+    faults, seen = [], []
 
     def on_step(ws, action):
         if action == {"n": 77}:
             seen.append(action)
-            act(ws)
+            faults[-1](ws)
             return True
 
     with socket_tally(on_step) as url:
-        env = attach_tally(url, timeout=2 if "whole" in words else 30)
-        failure = failure_of(env.open(env.problem(0)))
-        assert (isinstance(failure, Outage), len(seen)) == (kind is Outage, 1)
-        assert words in str(failure)
-        assert rewards(play(env, ONE, ONE)) == [1, 2]
+        yield faults, seen, {seconds: attach_tally(url, timeout=seconds) for seconds in (2, 30)}
+
+
+@pytest.mark.parametrize("fault", SOCKET_FAULTS)
+def test_a_socket_fault_is_typed_and_nothing_reconnects(socket, fault):
+    (act, kind, words), (faults, seen, envs) = SOCKET_FAULTS[fault], socket
+    faults.append(act)
+    seen.clear()
+    env = envs[2 if "whole" in words else 30]
+    failure = failure_of(env.open(env.problem(0)))
+    assert (isinstance(failure, Outage), len(seen)) == (kind is Outage, 1)
+    assert words in str(failure)
+    assert rewards(play(env, ONE, ONE)) == [1, 2]
 
 
 def restart_mid_episode(server, restart):
@@ -223,3 +243,15 @@ def test_detection_waits_out_a_rate_limit():
         server.routes["/reset"] = lambda call: reset(call) if len(server.calls) % 7 else (429, {}, {"Retry-After": 2})
         assert attach_tally(server.url, say=said.append).dialect == "http-sessions"
     assert any("Waiting 2 s" in line for line in said)
+
+
+def test_detection_outlasts_passing_outages():
+    with tally_by_id() as server:
+        for path, route in list(server.routes.items()):
+            server.routes[path] = lambda call, route=route: route(call) if len(server.calls) % 17 else (502, b"")
+        env = attach_tally(server.url)
+    assert (env.dialect, env.tasks, any("failing" in note for note in env.caveats)) == (
+        "http-sessions",
+        ("default",),
+        False,
+    )
