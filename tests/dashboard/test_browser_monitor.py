@@ -48,9 +48,9 @@ def test_curves_grow_and_a_tick_moves_no_selection_scroll_or_zoom(browser, root)
 
         reward.scroll_into_view_if_needed()
         box = reward.locator("> svg").bounding_box()
-        page.mouse.move(box["x"] + 150, box["y"] + 80)
+        page.mouse.move(box["x"] + 300, box["y"] + 80)
         page.mouse.down()
-        page.mouse.move(box["x"] + 260, box["y"] + 80, steps=3)
+        page.mouse.move(box["x"] + 410, box["y"] + 80, steps=3)
         page.mouse.up()
         expect(reward.locator(".tip")).to_contain_text("Step")
         reward.locator("[data-key=expert]").click()
@@ -114,7 +114,7 @@ def test_episodes_results_publishing_and_history(browser, root, trained, hub, tm
         expect(page.get_by_label("Group size")).to_have_value("6")
         data = tmp_path / "My Data.jsonl"
         for text, answer in [
-            ('{"prompt": "a"}\n{oops', "My Data.jsonl, line 2"),
+            ('{"prompt": "a", "completion": "b"}\n{oops', "My Data.jsonl, line 2"),
             ('{"prompt": "a", "completion": "b"}', "1 row: 1 used"),
         ]:
             data.write_text(text)

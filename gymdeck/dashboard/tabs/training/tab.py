@@ -159,7 +159,8 @@ class TrainingTab:
             control.change(None, control, self._fields[name], js=f"(value) => {visible}")
         warm_start.wire(events)
         # Setup's choices are read when this tab opens, so that a half-typed URL or token is never sent.
-        edits = [*(control.change for control in self._own), self._preset.input, *warm_start.edits]
+        # The preset and Start from can change Setup while this tab is open, and the latter then leaves a message.
+        edits = [*(control.change for control in (*self._own, card.model, self.message)), *warm_start.edits]
         events.on(
             [opened, *edits],
             self.preview,
