@@ -92,7 +92,7 @@ def continuous_batching(policy: loading.Policy) -> Callable[[Prompts, int], list
     def sample(contexts: Prompts, tokens: int) -> list[list[int]]:
         # On a CPU it would size its cache and its batches from all the memory that the machine has.
         small = {"page_size": 32, "num_blocks": len(contexts) * ((len(contexts[0]) + tokens) // 32 + 4)}
-        sizes = {**small, "max_batch_tokens": 512} if policy.device.type == "cpu" else {}
+        sizes: dict[str, Any] = {**small, "max_batch_tokens": 512} if policy.device.type == "cpu" else {}
         results = policy.model.get_base_model().generate_batch(
             [list(ids) for ids in contexts], _never_stopping(policy, tokens), ContinuousBatchingConfig(**sizes)
         )

@@ -1,7 +1,7 @@
 """Times a GRPO step of the tree engine against stock GRPOTrainer at its best. Run it on an idle machine.
 
 python -m benchmarks.speed               sysadmin with SmolLM2-135M: at least 6 times as fast, in no more memory
-python -m benchmarks.speed release       7 groups of 8 against release a414708: 1.3 times as fast, in 1.2 times the memory
+python -m benchmarks.speed release       against release a414708: 1.3 times as fast, in at most 1.2 times the memory
 python -m benchmarks.speed host          28 narrow layers through a GPU's branches: sampling 1.5 times the best other
 python -m benchmarks.speed gpu           a random 1.5B model: sampling and a step, no slower. With no GPU, a rehearsal
 python -m benchmarks.speed 360m          SmolLM2-360M, on level 1: no slower
@@ -64,7 +64,7 @@ class Race:
         # Stock TRL keeps torch's own thread settings, which suit an idle machine better than the worker's do.
         variables = os.environ | {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         variables = ({} if name in ("stock", "tune") else hardware.thread_settings()) | variables
-        order = {"name": name, "weights": self.weights, "micro_batch": self.micro_batch}
+        order: dict[str, Any] = {"name": name, "weights": self.weights, "micro_batch": self.micro_batch}
         order |= {"settings": self.settings | {"save_every": 10_000, "eval_episodes": 0, "warm_start": "expert"}}
         if as_released:
             variables["PYTHONPATH"] = str(self.release)
@@ -209,7 +209,7 @@ def main() -> int:
     settings = _CASES[args.case] | ({"steps": args.steps} if args.steps else {})
     with tempfile.TemporaryDirectory() as folder:
         weights = None if args.case == "unfavourable" else (args.warm_start or Path(folder, "warm_start")).absolute()
-        race = Race(settings, weights and str(weights), args.micro_batch)
+        race = Race(settings, str(weights) if weights else None, args.micro_batch)
         own_setup = {
             "release": lambda: against_release(race, Path(folder)),
             "host": lambda: host_bound(Path(folder)),

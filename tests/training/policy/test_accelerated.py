@@ -119,7 +119,7 @@ def test_a_reply_of_200_tokens_meets_few_shapes_and_no_path_is_walked_again(tmp_
         engine.sample(cursors)
     assert len(cursors[0].ids) == 300
     assert len(card.attention_shapes) <= 8
-    assert max(after - before for before, after in pairwise(marks[1:])) <= 4 * 64 < marks[1]
+    assert 0 < max(after - before for before, after in pairwise(marks)) <= 4 * 64
 
 
 def test_the_cache_is_sized_from_free_memory_whether_or_not_the_update_checkpoints(monkeypatch):

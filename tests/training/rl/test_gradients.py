@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -166,6 +167,34 @@ def test_with_a_grammar_the_gradient_is_that_of_a_naive_masked_softmax(tiny_mode
             assert logprob.item() == pytest.approx(choice.logprob, abs=1e-4)
             (weight * logprob).backward(retain_graph=True)
     assert relative_error(found, gradient(policy)) < 1e-4
+
+
+def one_step(engine, folder, **settings):
+    """The trainer's log of a step on fresh episodes, and the rows and weights that it gave to the engine."""
+
+    def collect(step):
+        return [Rollout(tokens_of(episode), episode.reward, False) for episode in play(engine, Chatter())]
+
+    trainer = EngineTrainer(engine, arguments(engine.policy, folder, **settings), collect)
+    with mock.patch.object(engine, "backward", wraps=engine.backward) as backward:
+        trainer.train()
+    return trainer.state.log_history[0], *backward.call_args.args[:2]
+
+
+def test_a_step_does_not_repeat_the_samplers_forward_pass(tiny_model, tmp_path):
+    engine = Engine(trainable(tiny_model))
+    _, rows, _ = one_step(engine, tmp_path)
+    assert rows and engine.scorer.computed == 0
+
+
+def test_a_rounded_sampler_leaves_no_false_kl_and_its_tokens_are_reweighted(tiny_model, tmp_path):
+    engine, reference = (Engine(trainable(tiny_model, precision="bf16"), accelerated=True) for _ in range(2))
+    log, rows, weights = one_step(engine, tmp_path, beta=0.1)
+    assert log["kl"] < 1e-6
+    for weight, review in zip(weights, reference.review(rows), strict=True):
+        assert (review.importance != 1).any()
+        # Apart from its importance, every token of an episode has the same weight.
+        torch.testing.assert_close(weight / review.importance, (weight / review.importance)[0].expand_as(weight))
 
 
 def train_on(policy, engine, folder, rewards, flat=False):
