@@ -29,7 +29,7 @@ _PROBLEMS, _MOST_PROBLEMS = 24, 1000
 _CLEARLY = 1.5
 """Standard errors. The best of several noisy points is probably lucky, so a close call goes to the latest weights."""
 _LATEST_FIRST = ("warm_start", "base_model")
-_MASTERED = 0.98
+_MASTERED = 0.95
 _COUNT = "validation problems"
 
 

@@ -25,7 +25,7 @@ LEARN = {"steps": 0, "warm_start_steps": 12, "eval_episodes": 24}
 def fitted(tiny_model, tmp_path_factory):
     """A run whose only training is the fit of its top layer."""
     folder = tmp_path_factory.mktemp("fitted")
-    return train(folder / "run", tiny_model, env=sides(folder), **LEARN, minutes=100)
+    return train(folder / "run", tiny_model, env=sides(folder), **LEARN, minutes=100, eval_greedy=True)
 
 
 def test_the_top_fit_is_a_plain_adapter_that_writes_whole_replies_with_no_grammar(fitted):
@@ -51,7 +51,7 @@ def test_going_on_takes_the_weights_and_settings_with_fresh_problems_and_no_furt
 ):
     earlier = shutil.copytree(fitted.path, tmp_path / "earlier")
     settings = continued({"from_run": str(earlier), "steps": 1, "warm_start_steps": 0, "levels": [1]})
-    writer = prepared(tmp_path / "later", fitted.config.model, **settings)
+    writer = prepared(tmp_path / "later", **settings)
     writer.request_stop()
     with pytest.raises(Stopped):
         pipeline.run(writer)

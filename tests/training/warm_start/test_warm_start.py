@@ -38,7 +38,7 @@ def test_an_earlier_runs_adapter_is_taken_whatever_its_rank(explored, tiny_model
 
 
 def test_auto_skips_the_warm_start_for_a_model_that_already_has_signal(explored, tmp_path):
-    run = train(tmp_path, str(explored.adapter), env=explored.config.env, **LEARN)
+    run = train(tmp_path, str(explored.adapter), env=explored.config.env, eval_greedy=True, **LEARN)
     assert "warm_start_skipped" in run.notices
     assert not run.warm_start() and not run.results.get("warm_start_model")
 

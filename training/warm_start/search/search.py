@@ -108,7 +108,7 @@ class Search:
         self._planned_at = 0
         self.episodes = self.turns = 0
         self.settled = False
-        """Whether every action has been tried in every state that can be reached, and each has one outcome."""
+        """Whether every action in every state is known and certain, or there are lessons enough."""
 
     def explore(self, problems: Sequence[Problem], tries: int) -> None:
         """Plays each problem `tries` times."""
@@ -127,6 +127,7 @@ class Search:
             self._planned_at = self.turns
             complete = len(table.states) == states_before and all(map(table.knows, range(len(table.states))))
             self.settled = complete and not table.noisy and len(entries) >= 32
+        self.settled |= tries > 1 and len(table.states) >= _MOST_STATES
 
     def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
         table, replies = self._table, list[Reply | None]()
@@ -205,6 +206,9 @@ class Search:
                 following = table.state_of(observation, self._actions.allowed(step.legal)) if goes_on else END
             elif turn.valid:
                 following = table.state_of(observation, self._actions.allowed(step.legal))
+            if self._env.returns == "last" and turn.valid:
+                # Only the last score counts. Its changes would not do here: the first one holds the starting score too.
+                gain, following = (score, END) if turn is episode.turns[-1] else (0.0, following)
             table.add(state, action, gain, following)
             state = following
         self.turns += len(steps)
