@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from envs.tokens import Tokens
 from training.job import Job
 from training.rl.collector import Collector
 from training.rollout.groups import mean
@@ -25,14 +24,22 @@ class TrustRegion(TrainerCallback):
     def __init__(self, job: Job, collector: Collector) -> None:
         self._job, self._collector = job, collector
         self._before: list[torch.Tensor] = []
+        self._logprobs = torch.zeros(0)
         self.scale = 1.0
         """The share of the scheduled rate that an update is given."""
         self.applied = 1.0
         """The share that the last update ended up with."""
 
     def on_pre_optimizer_step(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
-        if self._job.config.max_kl:
-            self._before = [parameter.detach().clone() for parameter in self._job.engine.policy.trainable]
+        job, (rows, _) = self._job, self._collector.sample
+        if not job.config.max_kl:
+            return
+        self._before = [parameter.detach().clone() for parameter in job.engine.policy.trainable]
+        # In half precision the sampler's own figures differ from a scorer's by as much as an update would move them.
+        if job.engine.policy.precision == "float32" and job.config.iterations == 1:
+            self._logprobs = torch.tensor([choice.logprob for row in rows for choice in row.choices])
+        else:
+            self._logprobs = job.ranks.each(self._score)[job.ranks.index]
 
     def on_optimizer_step(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
         job, limit = self._job, self._job.config.max_kl
@@ -41,7 +48,7 @@ class TrustRegion(TrainerCallback):
         self._shorten(self.scale)
         self.applied = self.scale
         for _ in range(_TRIES):
-            moved = mean(job.ranks.each(lambda: self._divergence(*self._collector.sample))) or 0.0
+            moved = mean(job.ranks.each(self._divergence)) or 0.0
             if moved <= limit:
                 break
             # The divergence grows with the square of a small step.
@@ -59,11 +66,12 @@ class TrustRegion(TrainerCallback):
             parameter.lerp_(before, 1 - share)
         self._job.engine.weights_changed()
 
-    def _divergence(self, rows: list[Tokens], replies: float) -> float | None:
-        """From the policy that sampled `rows` to the present one, for each reply."""
-        if not rows:
-            return None
-        now = torch.cat([scores.logprobs for scores in self._job.engine.score(rows, self._job.config.temperature)])
-        change = now - torch.tensor([choice.logprob for row in rows for choice in row.choices])
-        # The squared change would overrate the rare tokens that an update has just pushed down, and is capped for them.
-        return (change.clamp(max=1).exp() - 1 - change.clamp(max=1)).sum().item() / replies
+    def _score(self) -> torch.Tensor:
+        scores = self._job.engine.score(self._collector.sample[0], self._job.config.temperature)
+        return torch.cat([torch.zeros(0), *(score.logprobs for score in scores)])
+
+    def _divergence(self) -> float | None:
+        """The KL divergence for each reply, by the k3 estimator. One rare token that has become likely is capped."""
+        rows, replies = self._collector.sample
+        change = (self._score() - self._logprobs).clamp(max=1)
+        return (change.exp() - 1 - change).sum().item() / replies if rows else None
