@@ -175,17 +175,25 @@ class View:
         if [path for path, _ in ones] != [path for path, _ in others]:
             return self
         dropped, masked = set(self.dropped), set(self.masked)
+        timings: set[Path] = set()
+        chancy = False
         for (path, one), (_, other) in zip(ones, others, strict=True):
             if repr(one) == repr(other) and not _is_the_time(one):
                 continue
             if path[-1] in needed or (path[-1] == "id" and any(name.endswith("_id") for name in needed)):
                 return self
-            if _RANDOM_KEY.search(snake(path[-1])) or (is_number(one) and _is_the_time(one)):
+            if isinstance(one, float) and _RANDOM_KEY.search(snake(path[-1])) and not _is_the_time(one):
+                timings.add(path)
+            elif _RANDOM_KEY.search(snake(path[-1])) or (is_number(one) and _is_the_time(one)):
                 dropped.add(path)
             elif isinstance(one, str) and _RANDOM_TEXT.sub("", one) == _RANDOM_TEXT.sub("", str(other)):
                 masked.add(path)
             elif _DECIMAL.sub("", str(one)) != _DECIMAL.sub("", str(other)):
                 return self
+            else:
+                chancy = True
+        if not chancy:  # Where the game itself has chance in it, a latency or a duration may be part of its state.
+            dropped |= timings
         # A field beside the observation is shown under its last name, and is judged by its whole path.
         beside = {path[-1]: path for path in first.outside if path[-1] not in first.observation}
         dropped |= {(*beside[path[0]], *path[1:]) for path in dropped if path[0] in beside}

@@ -142,7 +142,8 @@ def find_step_noise(prober: Prober, actions: Actions) -> bool | None:
     pairs = list(zip(best.readings, again.readings, strict=False))
     if prober.look(best.first) != prober.look(again.first):
         return None
-    for one, other in pairs[1:]:
+    # Once the rewards part, the two episodes are in different states, and what sets them apart is no noise.
+    for one, other in pairs[1:] if all(one.reward == other.reward for one, other in pairs[1:]) else ():
         prober.view = prober.view.ignoring_noise(one, other, field_names(actions.schema or {}))
     return all(prober.look(one) == prober.look(other) for one, other in pairs)
 

@@ -66,7 +66,7 @@ class OutOfTime(Exception):
 
 
 class Budget:
-    """The time that detection may take. Waiting for a rate limit is not counted, up to as long again."""
+    """The time that detection may take. Waiting for a rate limit is not counted, up to half as long again."""
 
     def __init__(self, seconds: float, transport: Transport, say: Callable[[str], None]) -> None:
         self.seconds = seconds
@@ -80,7 +80,7 @@ class Budget:
 
     @property
     def _used(self) -> float:
-        return self.clock() - self._began - min(self._meter.waited, self.seconds)
+        return self.clock() - self._began - min(self._meter.waited, self.seconds / 2)
 
     @contextmanager
     def stage(self, subject: str, until: float) -> Iterator[None]:

@@ -134,3 +134,9 @@ def test_any_task_list_names_only_tasks_that_it_has(listing):
     catalogue = read_catalogue(listing)
     for level in catalogue.level_numbers():
         assert set(catalogue.tasks_in("train", level)) <= set(catalogue.tasks or ["default"])
+
+
+@pytest.mark.parametrize(("load", "text"), [(0.5, "load: 0.5"), (0.7, "load: 0.5\nlatency: 1.5")])
+def test_a_latency_is_noise_only_where_nothing_else_moves(load, text):
+    first, second = (Reading({"observation": {"load": a, "latency": b}}) for a, b in ((0.5, 1.5), (load, 2.5)))
+    assert View().ignoring_noise(first, second, set()).text(first) == text
