@@ -1,7 +1,7 @@
 """Times a GRPO step of the tree engine against stock GRPOTrainer at its best. Run it on an idle machine.
 
 python -m benchmarks.speed               sysadmin with SmolLM2-135M: at least 6 times as fast, in no more memory
-python -m benchmarks.speed release       against release a414708: 1.3 times as fast, in at most 1.2 times the memory
+python -m benchmarks.speed release       against release a414708: 1.3 times as fast, in 1.2 times the memory
 python -m benchmarks.speed host          28 narrow layers through a GPU's branches: sampling 1.5 times the best other
 python -m benchmarks.speed gpu           a random 1.5B model: sampling and a step, no slower. With no GPU, a rehearsal
 python -m benchmarks.speed 360m          SmolLM2-360M, on level 1: no slower
