@@ -10,7 +10,7 @@ from gymdeck.cli import main
 from training import doctor
 from training.doctor import checks, examination, random_model
 from training.machine import devices
-from training.policy.tree.decoder import Decoder
+from training.policy.tree.head import Head
 from training.runs import files
 
 
@@ -31,8 +31,8 @@ def wrong_gradients(states):
     ("damage", "cause"), [(wrong_states, "log-probabilities differ"), (wrong_gradients, "differ from the plain ones")]
 )
 def test_a_broken_tree_fails_with_the_cause(model, tmp_path, monkeypatch, damage, cause):
-    forward = Decoder.__call__
-    monkeypatch.setattr(Decoder, "__call__", lambda *given, **named: damage(forward(*given, **named)))
+    logits = Head.logits
+    monkeypatch.setattr(Head, "logits", lambda head, states, tokens: logits(head, damage(states), tokens))
     engine = checks.EngineChecks(checks.make_config({"model": model}), must_use_tree=True)
     engine.load()
     assert not checks._attempt(tmp_path, "gradients", engine.gradients)
