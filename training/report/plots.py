@@ -118,7 +118,8 @@ def _validation(rows: Sequence[ValidationRow], field: str, metric: str, results:
     minutes, values = [row.seconds / 60 for row in rows], [getattr(row, field) for row in rows]
     bands = [getattr(row, f"{field}_interval") or (value, value) for row, value in zip(rows, values, strict=True)]
     if any(low < high for low, high in bands):
-        axes.fill_between(minutes, *zip(*bands, strict=True), color=_GREY, alpha=0.25, lw=0, label="95% interval")
+        lows, highs = zip(*bands, strict=True)
+        axes.fill_between(minutes, lows, highs, color=_GREY, alpha=0.25, lw=0, label="95% interval")
     for phase, (stage, name) in _PHASES.items():
         if own := [index for index, row in enumerate(rows) if row.phase == phase]:
             # A phase's line starts where the one before it ended.
