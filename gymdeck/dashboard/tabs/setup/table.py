@@ -43,7 +43,7 @@ class Table(Kind):
         self._message = panel(name="table-message")
         self._preview = job_panel("table-preview")
         with gr.Row():
-            rewards = [*_REWARDS, *state.catalogue.rewards]
+            rewards = [*_REWARDS, *((name, name) for name in state.catalogue.rewards)]
             for key, label, choices in (
                 ("prompt", "Prompt column", [_GUESS]),
                 ("answer", "Answer column", [_GUESS]),

@@ -160,7 +160,8 @@ class TrainingTab:
         warm_start.wire(events)
         # Setup's choices are read when this tab opens, so that a half-typed URL or token is never sent.
         # The preset and Start from can change Setup while this tab is open, and the latter then leaves a message.
-        edits = [*(control.change for control in (*self._own, card.model, self.message)), *warm_start.edits]
+        edits = [card.model.change, self.message.change, *warm_start.edits]
+        edits += [control.change for control in self._own]
         events.on(
             [opened, *edits],
             self.preview,
