@@ -98,7 +98,7 @@ class Job:
         finally:
             self.ended.set()
 
-    def _follow(self, stream: Generator[Any, None, Any]) -> None:
+    def _follow(self, stream: Generator[Any, Any, Any]) -> None:
         with closing(stream):
             for updates in stream:
                 self.interrupt()

@@ -48,7 +48,7 @@ class TrainingTab:
         self._boxes = {name: box for name, box in self._fields.items() if isinstance(box, gr.Textbox)}
         self.from_run = self._fields["from_run"]
         self.check_overrides = {name: self._fields[name] for name in _CHECK_OVERRIDES}
-        self._own = [self._preset, self._other, self._wandb, *self._fields.values()]
+        self._own: list[Any] = [self._preset, self._other, self._wandb, *self._fields.values()]
         self.inputs = [*setup.inputs, *self._own, *self._warm_start.inputs]
         self.controls = [self.start, self._stop, self._warm_start.upload_button]
 
