@@ -296,7 +296,7 @@ def matmul_rate(device: torch.device) -> float:
 def contend(
     name: str, settings: dict[str, Any], weights: str | None, micro_batch: int, folder: Path, release: str | None = None
 ) -> dict[str, Any]:
-    """With `release`, the folder of an unpacked release, sysadmin is that release's, so that both play alike."""
+    """With `release`, the folder of an unpacked release, sysadmin is that release's, so both play alike."""
     registry.BUILT_IN[_Stories.name] = f"{__name__}:{_Stories.__name__}"
     if release:
         envs.__path__.append(str(Path(release, "envs")))

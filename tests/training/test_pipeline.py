@@ -226,13 +226,16 @@ def test_a_time_limit_ends_both_phases_early_and_the_run_finishes(tiny_model, tm
 
 
 @pytest.mark.parametrize(("turns", "warned"), [(1, False), (8, True)])
-def test_a_long_test_of_the_base_model_is_announced_while_it_lasts(tiny_model, tmp_path, capsys, turns, warned):
+def test_a_long_test_of_the_base_model_is_announced_while_it_lasts(
+    tiny_model, tmp_path, capsys, monkeypatch, turns, warned
+):
     (tmp_path / "once.py").write_text(
         "class Once:\n"
         "    def reset(self, seed): return str(seed)\n"
         "    def step(self, action): return {'observation': '', 'reward': len(action) % 2, 'done': True}\n"
     )
-    settings = {"steps": 0, "eval_episodes": 2, "max_turns": 200 * turns, "max_new_tokens": 16}
+    settings = {"steps": 0, "eval_episodes": 2, "max_turns": turns, "max_new_tokens": 4}
+    monkeypatch.setattr(pipeline, "_SLOW_TOKENS", 20)
     run = train(tmp_path / "run", tiny_model, env=str(tmp_path / "once.py"), **settings)
     assert ("lower max_turns" in capsys.readouterr().out) == warned
     assert "long_wait" not in run.notices and "lower max_turns" not in str(run.results)
