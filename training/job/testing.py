@@ -17,13 +17,16 @@ _MOST_TURNS = 20_000
 _UNFITTED = 2.5
 """A number of test problems that the user gave may take this many times the usual share of the time."""
 _FIRST_BATCH = 8
-_LONG_EPISODE_TOKENS = 2000
+_LONG_EPISODE_TOKENS, _SHORT_TURN_TOKENS = 2000, 50
 
 
 def first_batch(found: Survey, allowance: Allowance) -> int:
     """How many episodes to risk before their cost is known."""
-    is_cheap = found.tokens < _LONG_EPISODE_TOKENS and allowance.share_of(found.seconds, found.requests) < 0.03
-    return _FIRST_BATCH // 2 if is_cheap else 1
+    affordable = max(1, int(0.25 / max(allowance.share_of(found.seconds, found.requests), 1e-9)))
+    # Short observations with no history are shared between episodes, so a batch costs little more than one episode.
+    if found.history == 0 and found.tokens / found.turns < _SHORT_TURN_TOKENS:
+        return min(affordable, 2 * _FIRST_BATCH)
+    return min(affordable, _FIRST_BATCH // 2 if found.tokens < _LONG_EPISODE_TOKENS else 1)
 
 
 def share_for_test(job: Job, share: float) -> float:

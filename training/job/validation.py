@@ -144,7 +144,10 @@ class Validator:
             self._job.ranks.first(save)
 
     def _play(self, phase: Phase, step: int) -> list[Episode]:
-        """The first point after the base model's fixes the number of problems, since the base model is slower."""
+        """The number of problems is fixed at the first point after the base model's that can afford enough of them.
+
+        An agent that has yet to learn uses every turn, so the points before that play only the first few problems.
+        """
         job, config, budget = self._job, self._job.config, self._job.budget
         known = budget.has_decided(_COUNT) and phase != "base_model"
         asked = config.eval_episodes or _PROBLEMS
@@ -155,6 +158,6 @@ class Validator:
         first = min(count, 64) if known else first_batch(self._found, allowance)
         batches = job.play_while_affordable(job.agent(config.eval_greedy), entries, allowance, first)
         episodes = [episode for batch in batches for episode in batch]
-        if phase != "base_model" and episodes:
+        if phase != "base_model" and len(episodes) >= min(len(entries), _PROBLEMS):
             budget.decide(_COUNT, lambda: len(episodes))
         return episodes

@@ -7,16 +7,22 @@ generalise; whitening only conditions the optimiser, so that a table of near-ide
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_PENALTY, _PENALTY_TO_MEMORISE = 2e-2, 3e-4
-_ROUNDS, _ROUNDS_TO_MEMORISE = 3, 5
+
+class _Strength(NamedTuple):
+    penalty: float
+    shrinkage: float
+    """Added to each squared singular value, so that directions which are mostly rounding are not blown up."""
+    directions: int
+    rounds: int
+
+
+_TO_GENERALISE, _TO_MEMORISE = _Strength(2e-2, 0.3, 768, 3), _Strength(1e-5, 3e-3, 1536, 5)
 _ITERATIONS = 50
-_SHRINKAGE = 0.3
-"""Added to each squared singular value, so that directions which are mostly rounding are not blown up."""
-_DIRECTIONS = 768
 _RIVALS, _RIVAL_ROWS = 6, 128
 _OUTPUT = 0.1
 """Scales the adapter's output, so that both matrices have entries of about the same size."""
@@ -37,12 +43,12 @@ def low_rank_fit(
     of the replies and their nearest rivals, which are looked for again in each round. With `memorise`, these rows
     are all that the model will meet, so there is next to no penalty.
     """
-    penalty, rounds = (_PENALTY_TO_MEMORISE, _ROUNDS_TO_MEMORISE) if memorise else (_PENALTY, _ROUNDS)
+    penalty, shrinkage, most_directions, rounds = _TO_MEMORISE if memorise else _TO_GENERALISE
     decisions = hidden[[len(chances) > 1 for chances in targets]]
     spread = (decisions if len(decisions) > 1 else hidden).std(0, correction=0)
     spread = (spread + 0.3 * spread.median() + 1e-3 * hidden.std()) * hidden.shape[1] ** 0.5
-    _, singular, directions = torch.svd_lowrank(hidden / spread, q=min(*hidden.shape, _DIRECTIONS), niter=2)
-    stretch = (singular.square() + _SHRINKAGE).rsqrt()
+    _, singular, directions = torch.svd_lowrank(hidden / spread, q=min(*hidden.shape, most_directions), niter=2)
+    stretch = (singular.square() + shrinkage).rsqrt()
     whitening, size = directions / spread[:, None] * stretch, residual.square().mean().sqrt()
     inputs, residual = hidden @ whitening, residual / size
     first = inputs.new_zeros(rank, inputs.shape[1], requires_grad=True)
