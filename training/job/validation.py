@@ -25,7 +25,7 @@ Phase = Literal["base_model", "warm_start", "grpo"]
 
 SHARE = 0.017
 """Of the whole budget, for each point."""
-_PROBLEMS, _MOST_PROBLEMS = 24, 1000
+_ENOUGH, _PROBLEMS, _MOST_PROBLEMS = 16, 24, 1000
 _CLEARLY = 1.5
 """Standard errors. The best of several noisy points is probably lucky, so a close call goes to the latest weights."""
 _LATEST_FIRST = ("warm_start", "base_model")
@@ -158,6 +158,6 @@ class Validator:
         first = min(count, 64) if known else first_batch(self._found, allowance)
         batches = job.play_while_affordable(job.agent(config.eval_greedy), entries, allowance, first)
         episodes = [episode for batch in batches for episode in batch]
-        if phase != "base_model" and len(episodes) >= min(len(entries), _PROBLEMS):
+        if phase != "base_model" and len(episodes) >= min(len(entries), _ENOUGH):
             budget.decide(_COUNT, lambda: len(episodes))
         return episodes
