@@ -8,5 +8,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 if [[ $# -eq 0 ]]; then
     set -- -n 2 --dist loadfile
 fi
+# The tests start many processes, each of which would otherwise compile our code again.
+unset PYTHONDONTWRITEBYTECODE
 export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}" PATH="$PWD/.venv/bin:$PATH"
 exec .venv/bin/python -m pytest "$@"

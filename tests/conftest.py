@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,8 @@ import pytest
 from tests import tiny
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# With torch and Gradio loaded, each full collection takes half a second.
+gc.set_threshold(20_000, 20, 50)
 
 
 @pytest.fixture(scope="session")

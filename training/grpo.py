@@ -98,7 +98,9 @@ def _config(args: argparse.Namespace) -> RunConfig:
         return make_config(settings)
     except BadInput as invalid:
         flags = {setting: flag for flag, setting, *_ in _NUMBERS} | {"push_to": "--hf-repo-id"}
-        raise BadInput(re.sub(rf"\b({'|'.join(flags)})(?=:| must)", lambda at: flags[at[0]], str(invalid))) from None
+        raise BadInput(
+            re.sub(rf"\b({'|'.join(flags)})(?=:| must)", lambda found: flags[found[0]], str(invalid))
+        ) from None
 
 
 def _unused(folder: Path) -> Path:
@@ -106,7 +108,9 @@ def _unused(folder: Path) -> Path:
     if not folder.name:
         return folder
     names = (folder.with_name(f"{folder.name}-{number}") if number > 1 else folder for number in count(1))
-    return next(at for at in names if not at.exists() or (at.is_dir() and set(os.listdir(at)) <= {files.LOCK}))
+    return next(
+        path for path in names if not path.exists() or (path.is_dir() and set(os.listdir(path)) <= {files.LOCK})
+    )
 
 
 def _show_prompts(config: RunConfig) -> None:

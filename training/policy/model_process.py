@@ -18,6 +18,8 @@ from envs.errors import GymdeckError
 from training.config import RunConfig
 from training.machine import children
 
+_SERVE = "import gc; gc.disable(); from training.policy.server import serve; serve()"
+"""Importing torch makes many objects that are never freed, and is quicker if they are not searched for garbage."""
 _Listener = Callable[[str], None] | None
 
 
@@ -131,7 +133,7 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
     ours, theirs = socket.socketpair()
     with theirs:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "training.policy.server", str(theirs.fileno())],
+            [sys.executable, "-P", "-c", _SERVE, str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=2,

@@ -123,7 +123,10 @@ def main(connection: Connection) -> None:
             connection.send((*answer, host.info))
 
 
-if __name__ == "__main__":
+def serve() -> None:
+    """The child's entry point, which is called with the garbage collector off."""
+    gc.freeze()
+    gc.enable()
     try:
         main(Connection(int(sys.argv[1])))
     except (EOFError, ConnectionError):
