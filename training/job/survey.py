@@ -9,8 +9,10 @@ from typing import Any
 
 from envs.core import key_of
 from envs.errors import GymdeckError, unknown
+from envs.tokens import Choice, Tokens
 from training.config.resolve import changed
 from training.config.settings import WHOLE_HISTORY
+from training.job.budget import Allowance
 from training.job.history import choose_history
 from training.job.idle_fields import idle_fields
 from training.job.job import Job
@@ -23,6 +25,8 @@ _log = logging.getLogger(__name__)
 
 _EPISODES = 16
 _SHARE = 0.02
+_TIMED_TOKENS = 192
+_SHORT_TURN_TOKENS, _SHARED_TOKENS = 50, 200
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,24 @@ class Survey:
     turns: float
     tokens: float
     """Of its observations and replies."""
+    token_seconds: float
+    """What the model takes to read a token. It is 0 in a run with no limit on its time."""
     one_turn: bool
     replies: list[str]
     """The valid replies that were played, those that earned most first."""
     history: int
     fixed_fields: dict[str, Any]
+
+    def episodes_in(self, allowance: Allowance, written_tokens: float = 0.0) -> int:
+        """About how many episodes a model could play, if it writes this many more tokens a turn than random play."""
+        # Short observations with no history come again and again, and the model reads each only once.
+        tokens = min(self.tokens, _SHARED_TOKENS) if self.shares_tokens else self.tokens
+        seconds = self.seconds + (tokens + written_tokens * self.turns) * self.token_seconds
+        return int(1 / max(allowance.share_of(seconds, self.requests), 1e-6))
+
+    @property
+    def shares_tokens(self) -> bool:
+        return self.history == 0 and self.tokens / self.turns < _SHORT_TURN_TOKENS
 
 
 def survey(job: Job) -> Survey:
@@ -71,6 +88,17 @@ def _refuse_unknown_fields(job: Job) -> None:
             raise unknown("action field in fixed_fields", name, dict.fromkeys(fields))
 
 
+def _token_seconds(job: Job) -> float:
+    def timed(length: int) -> float:
+        started = job.budget.spent
+        ids = tuple(key_of("timing", position) % job.engine.policy.vocab_size for position in range(length))
+        job.engine.score([Tokens(ids, (Choice(length - 1),))])
+        return (job.budget.spent - started) / length
+
+    timed(8)  # The first call also prepares the weights.
+    return timed(min(_TIMED_TOKENS, job.config.token_budget))
+
+
 def _measured(job: Job) -> Survey:
     config, env, budget = job.config, job.env, job.budget
     problems = balanced_problems(env, "train", config.levels, config.task, _EPISODES, first_problem(config, "survey"))
@@ -101,6 +129,7 @@ def _measured(job: Job) -> Survey:
         *costs,
         turns=mean_turns,
         tokens=start_tokens + mean_turns * turn_tokens,
+        token_seconds=_token_seconds(job) if config.minutes else 0.0,
         one_turn=all(len(episode.turns) == 1 for episode in episodes),
         replies=promising_replies(episodes),
         history=history,

@@ -8,7 +8,7 @@ from envs.core import Agent
 from envs.errors import GymdeckError
 from training import report
 from training.job.budget import Allowance
-from training.job.job import Job
+from training.job.job import Entry, Job
 from training.job.survey import Survey
 from training.rollout.problems import evaluation_problems
 
@@ -16,17 +16,12 @@ _MOST_TURNS = 20_000
 """A test that is fitted to the time stops here, because its transcripts are all stored."""
 _UNFITTED = 2.5
 """A number of test problems that the user gave may take this many times the usual share of the time."""
-_FIRST_BATCH = 8
-_LONG_EPISODE_TOKENS, _SHORT_TURN_TOKENS = 2000, 50
+_FIRST_BATCH = 64
 
 
 def first_batch(found: Survey, allowance: Allowance) -> int:
-    """How many episodes to risk before their cost is known."""
-    affordable = max(1, int(0.25 / max(allowance.share_of(found.seconds, found.requests), 1e-9)))
-    # Short observations with no history are shared between episodes, so a batch costs little more than one episode.
-    if found.history == 0 and found.tokens / found.turns < _SHORT_TURN_TOKENS:
-        return min(affordable, 2 * _FIRST_BATCH)
-    return min(affordable, _FIRST_BATCH // 2 if found.tokens < _LONG_EPISODE_TOKENS else 1)
+    """How many of a model's episodes to risk before their cost is known. Small batches are slow, so it is not timid."""
+    return max(1, min(_FIRST_BATCH, int(0.75 * found.episodes_in(allowance))))
 
 
 def share_for_test(job: Job, share: float) -> float:
@@ -41,6 +36,11 @@ def scored_count(job: Job, key: str) -> int:
     return job.ranks.first(lambda: len(job.writer.run.episodes(key)))
 
 
+def entries_for_test(job: Job, most: int | None = None) -> list[Entry]:
+    config = job.config
+    return evaluation_problems(job.env, "test", config.levels, config.task, most or config.eval_episodes, config.seed)
+
+
 def score(
     job: Job,
     found: Survey,
@@ -52,9 +52,7 @@ def score(
 ) -> None:
     """Stores episodes under `key` until there are `most`. The agent is the model as it is now, unless one is given."""
     writer, config = job.writer, job.config
-    entries = evaluation_problems(
-        job.env, "test", config.levels, config.task, most or config.eval_episodes, config.seed
-    )
+    entries = entries_for_test(job, most)
     entries = [(replace(problem, seed=problem.seed + seed_offset), draws) for problem, draws in entries]
     done, turns, is_model = scored_count(job, key), 0, agent is None
     if is_model:
@@ -64,7 +62,7 @@ def score(
     if shows_progress:
         writer.progress(done, len(entries))
     progress = (lambda count, done=done: writer.progress(done + count)) if shows_progress else None
-    first = first_batch(found, allowance) * (1 if is_model or found.seconds > 0.05 else _FIRST_BATCH)
+    first = first_batch(found if is_model else replace(found, token_seconds=0.0), allowance)
     player = agent or job.agent(greedy=config.eval_greedy)
     for batch in job.play_while_affordable(player, entries[done:], allowance, first, progress):
         if not done and len(batch) >= min(len(entries), 4) and all(episode.reward is None for episode in batch):

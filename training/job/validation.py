@@ -7,14 +7,14 @@ learned between them. The test problems never choose weights.
 from __future__ import annotations
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Literal
 
 from envs.core import Episode
-from training.job.job import Job
+from training.job.job import Entry, Job
 from training.job.survey import Survey
-from training.job.testing import first_batch
 from training.report.statistics import mean_interval, rate_interval
 from training.rollout.groups import mean
 from training.rollout.problems import evaluation_problems
@@ -81,9 +81,16 @@ class Validator:
         drafts = job.engine.state()
         episodes = self._play(phase, step)
         job.engine.restore(drafts)  # Training goes on as if nothing had been sampled.
-        scored = [episode for episode in episodes if episode.reward is not None]
+        return self.record(phase, step, episodes, (job.budget.spent - started) / max(1, len(episodes)))
+
+    def entries(self, count: int) -> list[Entry]:
+        config = self._job.config
+        return evaluation_problems(self._job.env, "validation", config.levels, config.task, count, config.seed)
+
+    def record(self, phase: Phase, step: int, episodes: Sequence[Episode], seconds: float) -> Point | None:
+        """`measure`, for episodes of `entries` that have been played already and took `seconds` each."""
+        job, scored = self._job, [episode for episode in episodes if episode.reward is not None]
         if job.budget.limited:
-            seconds = (job.budget.spent - started) / max(1, len(episodes))
             job.budget.decide(f"seconds an episode in {phase}", lambda: seconds)
         if not scored:
             return None
@@ -153,9 +160,15 @@ class Validator:
         asked = config.eval_episodes or _PROBLEMS
         count = _MOST_PROBLEMS if config.fit_to_minutes else min(asked, max(_PROBLEMS, asked // 4))
         count = budget.decide(_COUNT, lambda: count) if known else count
-        entries = evaluation_problems(job.env, "validation", config.levels, config.task, count, config.seed)
-        allowance = budget.share(f"validation at {phase} {step}", SHARE * (2 if known else 1))
-        first = min(count, 64) if known else first_batch(self._found, allowance)
+        entries = self.entries(count)
+        # A point is worth little with too few problems, so it may take twice its share to have enough.
+        allowance = budget.share(f"validation at {phase} {step}", 2 * SHARE)
+        affordable = self._found.episodes_in(allowance)
+        first = min(count if known else max(_ENOUGH, affordable // 3), max(1, count if known else affordable), 64)
+        if not known and first > _ENOUGH:
+            allowance = allowance.part(f"half of {allowance.name}", 0.5)
+        elif not known and allowance.limited:
+            entries = entries[:first] if affordable >= _ENOUGH else entries[:_ENOUGH]
         batches = job.play_while_affordable(job.agent(config.eval_greedy), entries, allowance, first)
         episodes = [episode for batch in batches for episode in batch]
         if phase != "base_model" and len(episodes) >= min(len(entries), _ENOUGH):

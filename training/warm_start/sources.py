@@ -22,8 +22,8 @@ from training.warm_start.lessons import Lesson, Lessons, Renderer, Teacher, less
 
 _Row = TypeVar("_Row")
 
-_CORRECT_FROM, _CORRECT_EVERY = 0.35, 4
-"""From this far into the warm start, the student plays on every fourth step. Its earlier mistakes are only wild."""
+_CORRECT_FROM, _CORRECT_EVERY = 40, 4
+"""From this step on, the student plays on every fourth. Before it, that is not worth doubling a step's cost."""
 
 read_once = lru_cache(1)(read_data)
 """The file is read in the run's first seconds, to refuse a bad one, and is not parsed again."""
@@ -88,7 +88,7 @@ def expert_teacher(job: Job, one_turn: bool) -> Teacher:
     student = job.agent()
 
     def lessons(step: int, progress: float) -> list[Lesson]:
-        corrects = not one_turn and progress >= _CORRECT_FROM and step % _CORRECT_EVERY == 0
+        corrects = not one_turn and progress > 0 and step >= _CORRECT_FROM and step % _CORRECT_EVERY == 0
         return _demonstrations(job, training_problems(job, step), student if corrects else None)
 
     return Teacher(lessons, _steps_a_pass(job))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import random
 from collections.abc import Callable
 from functools import partial
@@ -22,13 +21,14 @@ from training.warm_start.student import Student
 
 _DPO_BETA = 0.1
 _MAX_BAD_GRADIENTS = 16
-_VALIDATE_AT = (0.25, 0.6, 1.0)
+_VALIDATE_AT = (0.35, 0.7, 1.0)
 _WORTH_A_CURVE = 10
 _MOST_PASSES = 4
 """Under a time limit, a finite set of examples is gone through at most this many times."""
 _TOKENS_A_STEP = 3000
 """Under a time limit, a step takes no more than this of long episodes, so that there are enough steps."""
-_RATE_AFTER_FIT = float(os.environ.get("X_RATE", 0.2))
+_RATE_AFTER_FIT = 0.2
+"""A fitted top layer is sensitive to changes below it, so imitation then takes this share of its rate."""
 _SHARE_FOR_REFERENCE = 0.2
 
 

@@ -121,6 +121,7 @@ def test_the_expert_also_labels_the_states_that_the_students_mistakes_reach(tiny
         return render(update, step, progress)
 
     monkeypatch.setattr(supervise._Update, "_backward", watched)
+    monkeypatch.setattr(sources, "_CORRECT_FROM", 2)
     env = using(monkeypatch, Corridor(scripts={"expert": always("right")}))
     train(tmp_path, tiny_model, **env, steps=0, warm_start_steps=4, warm_start_learning_rate=1e-9, history="all")
 

@@ -27,7 +27,7 @@ def test_with_no_expert_exploring_and_imitating_the_best_learns(explored):
     before, after = fix_rates(explored)
     assert before < 0.75 and after > 0.9
     assert {row.source for row in explored.warm_start()} == {"explore"}
-    assert [row.step for row in explored.warm_start() if row.validation_reward is not None] == [8, 18, 30]
+    assert [row.step for row in explored.warm_start() if row.validation_reward is not None] == [11, 21, 30]
 
 
 def test_an_earlier_runs_adapter_is_taken_whatever_its_rank(explored, tiny_model, tmp_path):

@@ -19,8 +19,10 @@ from torch import Tensor, nn
 
 _TOKEN = re.compile(r"-?\d+(?:\.\d+)?|[^\W\d]+")
 _MOST_TOKENS = 300
-_VOCABULARY = 4096
-_WIDTH, _BATCH, _MOST_UPDATES, _LOOK_EVERY = 64, 128, 1500, 50
+_VOCABULARY = 2048
+_LEAST_SHARE = 0.02
+"""A rarer n-gram would mostly fit the noise in the rewards."""
+_WIDTH, _BATCH, _MOST_UPDATES, _LOOK_EVERY = 64, 512, 600, 50
 MOST_STEPS = 40_000
 
 
@@ -36,8 +38,12 @@ def _grams(text: str) -> set[str]:
 
 class Features:
     def __init__(self, observations: Sequence[str]) -> None:
-        counts = Counter(gram for text in observations[:4000] for gram in _grams(text))
-        common = sorted((gram for gram, count in counts.items() if count > 1), key=lambda gram: (-counts[gram], gram))
+        sample = observations[:4000]
+        counts = Counter(gram for text in sample for gram in _grams(text))
+        least = max(2, _LEAST_SHARE * len(sample))
+        common = sorted(
+            (gram for gram, count in counts.items() if count >= least), key=lambda gram: (-counts[gram], gram)
+        )
         self.numbers = {gram: number for number, gram in enumerate(common[:_VOCABULARY], 1)}
 
     def __call__(self, observations: Sequence[str]) -> Tensor:
@@ -55,12 +61,16 @@ class Regression(nn.Module):
         parts = [["", json.dumps(action), *map(json.dumps, action.items())] for action in actions]
         names = list(dict.fromkeys(name for own in parts for name in own))
         self._parts = torch.tensor([[float(name in own) for name in names] for own in parts])
-        self.words = nn.EmbeddingBag(len(features.numbers) + 1, _WIDTH, mode="sum", padding_idx=0)
+        self.words = nn.Linear(max(1, len(features.numbers)), _WIDTH)
         nn.init.normal_(self.words.weight, std=0.02)
-        self.layers = nn.Sequential(nn.GELU(), nn.Linear(_WIDTH, _WIDTH), nn.GELU(), nn.Linear(_WIDTH, len(names)))
+        self.layers = nn.Sequential(
+            nn.Dropout(0.3), nn.GELU(), nn.Linear(_WIDTH, _WIDTH), nn.GELU(), nn.Linear(_WIDTH, len(names))
+        )
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.layers(self.words(rows)) @ self._parts.T
+        # A dense product is many times faster on a CPU than an embedding bag's backward pass.
+        present = torch.zeros(len(rows), self.words.in_features + 1).scatter_(1, rows, 1.0)[:, 1:]
+        return self.layers(self.words(present)) @ self._parts.T
 
     @torch.no_grad()
     def values(self, observations: Sequence[str]) -> list[list[float]]:
@@ -81,10 +91,12 @@ class Regression(nn.Module):
 
         least, best = math.inf, None
         for update in range(1, updates + 1):
+            self.train()
             optimiser.zero_grad()
             loss(torch.randint(max(1, held_out), (_BATCH,))).backward()
             optimiser.step()
             schedule.step()
+            self.eval()
             if update % _LOOK_EVERY == 0:
                 with torch.no_grad():
                     if (error := loss(slice(held_out, None)).item()) < least:

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 _FILE = "search.json"
 _SHARE = 0.25
 """Of the warm start's allowance. A search that is short of episodes gets `_SHARE_IF_SLOW`, since it limits the rest."""
-_SHARE_IF_SLOW, _ENOUGH_TURNS = 0.5, 10_000
+_SHARE_IF_SLOW, _ENOUGH_TURNS = 0.5, 4000
 _MOST_TURNS = 300_000
 _TURNS_AN_EXAMPLE = 100
 """With no limit on time, the search takes this many turns for each example that the warm start has steps for."""
