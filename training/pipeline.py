@@ -11,7 +11,7 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 
 import transformers
 
@@ -21,11 +21,12 @@ from training import preflight, publish, rehearsal
 from training.config import warm_start_seconds
 from training.config.resolve import changed, resolve
 from training.job import Job, validation
+from training.job.base_model import score_base_model
 from training.job.baselines import score_baselines
-from training.job.budget import Budget, OutOfTime
+from training.job.budget import Budget
 from training.job.survey import survey
-from training.job.testing import allowance_for_test, entries_for_test, score, scored_count, share_for_test, write_report
-from training.job.validation import Point, Validator
+from training.job.testing import allowance_for_test, score, scored_count, share_for_test, write_report
+from training.job.validation import Validator
 from training.machine import footprint
 from training.policy import loading
 from training.policy.adapter_files import holds_adapter
@@ -47,10 +48,6 @@ _BASELINES, _BASE_TEST, _TEST, _FURTHER_TEST = 0.015, 0.025, 0.055, 0.025
 _WARM_START = 0.72
 """Of what is left for training. It leaves GRPO more than a quarter."""
 _FIRST_BASELINE_EPISODES = 64
-_LEAST_BATCH, _ONE_BATCH = 20, 48
-_LONG_WAIT = "long_wait"
-_SLOW_TOKENS = 20_000
-"""Above this many sampled tokens, an evaluation takes minutes on a CPU."""
 
 
 def run(writer: RunWriter, credential: str | None = None) -> None:
@@ -155,56 +152,18 @@ class _Phases:
 
     def _base_model(self) -> None:
         self._writer.begin("base_model")
-        _warn_of_a_long_wait(self._job)
-        if self._base_model_in_one_batch():
-            return
-        self._test("base_model", _BASE_TEST)
-        self._point("base_model")
-        self._writer.withdraw_notice(_LONG_WAIT)
-
-    def _base_model_in_one_batch(self) -> bool:
-        """An untrained model writes free text until it is cut off, and on a CPU one episode takes as long as twenty.
-
-        So where that would use up the time, its test and validation problems are played side by side.
-        """
-        job, config, budget, name = self._job, self._job.config, self._job.budget, "first point of base_model"
-        if budget.has_decided("base model in one batch") and budget.has_decided(name):
-            return True
-        allowance = budget.share("base model", _BASE_TEST + validation.SHARE)
-        count = self._survey.episodes_in(allowance, written_tokens=config.max_new_tokens or 0)
-        if job.env.action_format.schema is not None or count >= _ONE_BATCH:
-            return False
-        budget.decide("base model in one batch", lambda: True)
-        # What costs time is the number of forward calls, so a batch is at least this large where the server allows it.
-        half = max(1, max(count, min(_LEAST_BATCH, self._survey.episodes_in(allowance))) // 2)
-        tests, episodes = entries_for_test(job, min(half, config.eval_episodes)), []
-        with suppress(OutOfTime), job.within(allowance, 4):
-            episodes = job.play_shared(job.agent(config.eval_greedy), tests + self._validator.entries(half))
-        self._writer.rewind("base_model")
-        self._writer.rewind_validation("base_model", -1)
-        self._writer.add_episodes("base_model", None, enumerate(episodes[: len(tests)]))
-        seconds = (budget.spent - allowance.start) / max(1, len(episodes))
-        point = self._validator.record("base_model", 0, episodes[len(tests) :], seconds)
-        budget.decide(name, lambda: point and vars(point))
-        write_report(job)
-        return True
-
-    def _point(self, phase: validation.Phase) -> Point | None:
-        """The validation point of the weights before any training. It is measured only once."""
-        budget, name = self._job.budget, f"first point of {phase}"
-        point = None
-        if not budget.has_decided(name):
-            self._writer.rewind_validation(phase, -1)
-            point = self._validator.measure(phase, 0)
-        stored = budget.decide(name, lambda: point and vars(point))
-        return Point(**stored) if stored else None
+        score_base_model(self._job, self._survey, self._validator, _BASE_TEST)
 
     def _warm_start(self) -> None:
         job, config = self._job, self._job.config
         if config.from_run:
             self._writer.begin("warm_start")
             self._test("baseline:earlier_run", _TEST)
-        start = self._point("warm_start" if config.from_run else "base_model") if config.eval_episodes else None
+        start = (
+            self._validator.first_point("warm_start" if config.from_run else "base_model")
+            if config.eval_episodes
+            else None
+        )
         if config.warm_start_steps or first_weights(job.env, config, self._writer.path, of_warm_start=True):
             keeping = self._share_for_the_end() + self._share_for_a_test() * bool(config.steps)
             share = _WARM_START if config.steps else 1.0
@@ -250,19 +209,6 @@ class _Phases:
         job = self._job
         further = share_for_test(job, _FURTHER_TEST) * len(job.env.test_sets)
         return self._share_for_a_test() + (validation.SHARE + _BASELINES + further) * bool(job.config.eval_episodes)
-
-
-def _warn_of_a_long_wait(job: Job) -> None:
-    config = job.config
-    tokens = config.eval_episodes * (config.max_turns or 1) * (config.max_new_tokens or 1)
-    on_cpu, free_text = job.engine.policy.device.type == "cpu", job.env.action_format.schema is None
-    if on_cpu and free_text and tokens > _SLOW_TOKENS and not config.minutes:
-        job.writer.notice(
-            _LONG_WAIT,
-            f"An untrained model tends to use all {config.max_turns} turns of {config.max_new_tokens} tokens, so on a "
-            "CPU scoring it can take longer than training it. If the task needs less, stop, and lower max_turns or "
-            "max_new_tokens. Or set minutes, which bounds every phase.",
-        )
 
 
 def _push(writer: RunWriter, repo: str) -> None:

@@ -16,6 +16,7 @@ from tests.training.running import prepared, rows, sides, train, weights
 from training import pipeline, rollout
 from training.config.presets import make_config
 from training.config.resolve import resolve
+from training.job import base_model
 from training.policy.engine import Engine
 from training.runs import Run, RunWriter, Stopped
 
@@ -235,7 +236,7 @@ def test_a_long_test_of_the_base_model_is_announced_while_it_lasts(
         "    def step(self, action): return {'observation': '', 'reward': len(action) % 2, 'done': True}\n"
     )
     settings = {"steps": 0, "eval_episodes": 2, "max_turns": turns, "max_new_tokens": 4}
-    monkeypatch.setattr(pipeline, "_SLOW_TOKENS", 20)
+    monkeypatch.setattr(base_model, "_SLOW_TOKENS", 20)
     run = train(tmp_path / "run", tiny_model, env=str(tmp_path / "once.py"), **settings)
     assert ("lower max_turns" in capsys.readouterr().out) == warned
     assert "long_wait" not in run.notices and "lower max_turns" not in str(run.results)

@@ -132,8 +132,8 @@ class Budget:
         return Allowance(self, name, start, limits[0] or math.inf, first_request, limits[1] or math.inf)
 
     def share(self, name: str, share: float) -> Allowance:
-        """This share of the whole budget, or what is left if that is less."""
-        seconds = min(share * self.seconds, self.seconds - self.spent)
+        """This share of the whole budget, or what is left if that is less. A late measurement still gets half its time."""
+        seconds = min(share * self.seconds, max(self.seconds - self.spent, share * self.seconds / 2))
         return self.allow(name, seconds, min(share * self.max_requests, self.max_requests - self.requests))
 
     def share_here(self, share: float) -> Allowance:

@@ -7,7 +7,7 @@ learned between them. The test problems never choose weights.
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Literal
@@ -82,6 +82,18 @@ class Validator:
         episodes = self._play(phase, step)
         job.engine.restore(drafts)  # Training goes on as if nothing had been sampled.
         return self.record(phase, step, episodes, (job.budget.spent - started) / max(1, len(episodes)))
+
+    def has_first_point(self, phase: Phase) -> bool:
+        return self._job.budget.has_decided(f"first point of {phase}")
+
+    def first_point(self, phase: Phase, measure: Callable[[], Point | None] | None = None) -> Point | None:
+        """The point of the weights before any training. It is measured once, however often it is asked for."""
+        point = None
+        if not self.has_first_point(phase):
+            self._job.writer.rewind_validation(phase, -1)
+            point = measure() if measure else self.measure(phase, 0)
+        stored = self._job.budget.decide(f"first point of {phase}", lambda: point and vars(point))
+        return Point(**stored) if stored else None
 
     def entries(self, count: int) -> list[Entry]:
         config = self._job.config

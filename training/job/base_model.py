@@ -1,0 +1,58 @@
+"""Scoring the untrained model, whose episodes cost more than any other's: it uses every turn and every token."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from training.job import validation
+from training.job.budget import Allowance, OutOfTime
+from training.job.job import Job
+from training.job.survey import Survey
+from training.job.testing import allowance_for_test, entries_for_test, score, write_report
+from training.job.validation import Validator
+
+_LEAST_BATCH, _ONE_BATCH = 20, 48
+_OVERRUN = 4.0
+_LONG_WAIT = "long_wait"
+_SLOW_TOKENS = 20_000
+"""Above this many sampled tokens, an evaluation takes minutes on a CPU."""
+
+
+def score_base_model(job: Job, found: Survey, validator: Validator, share: float) -> None:
+    """Gives it a test with this share of the budget, and the first point of the validation curve."""
+    _warn_of_a_long_wait(job)
+    allowance = job.budget.share("base model", share + validation.SHARE)
+    count = found.episodes_in(allowance, written_tokens=job.config.max_new_tokens or 0)
+    if job.env.action_format.schema is not None or count >= _ONE_BATCH:
+        score(job, found, "base_model", allowance_for_test(job, "base_model", share))
+        validator.first_point("base_model")
+    elif not validator.has_first_point("base_model"):
+        # What costs time is the number of forward calls, so the batch is not made small unless the server is slow.
+        _in_one_batch(job, validator, allowance, max(count, min(_LEAST_BATCH, found.episodes_in(allowance))))
+    job.writer.withdraw_notice(_LONG_WAIT)
+    write_report(job)
+
+
+def _in_one_batch(job: Job, validator: Validator, allowance: Allowance, count: int) -> None:
+    """Plays test and validation problems side by side, since on a CPU one rambling episode takes as long as many."""
+    config, half = job.config, max(1, count // 2)
+    tests, episodes = entries_for_test(job, min(half, config.eval_episodes)), []
+    with suppress(OutOfTime), job.within(allowance, _OVERRUN):
+        episodes = job.play_shared(job.agent(config.eval_greedy), tests + validator.entries(half))
+    job.writer.rewind("base_model")
+    job.writer.add_episodes("base_model", None, enumerate(episodes[: len(tests)]))
+    seconds = (job.budget.spent - allowance.start) / max(1, len(episodes))
+    validator.first_point("base_model", lambda: validator.record("base_model", 0, episodes[len(tests) :], seconds))
+
+
+def _warn_of_a_long_wait(job: Job) -> None:
+    config = job.config
+    tokens = config.eval_episodes * (config.max_turns or 1) * (config.max_new_tokens or 1)
+    on_cpu, free_text = job.engine.policy.device.type == "cpu", job.env.action_format.schema is None
+    if on_cpu and free_text and tokens > _SLOW_TOKENS and not config.minutes:
+        job.writer.notice(
+            _LONG_WAIT,
+            f"An untrained model tends to use all {config.max_turns} turns of {config.max_new_tokens} tokens, so on a "
+            "CPU scoring it can take longer than training it. If the task needs less, stop, and lower max_turns or "
+            "max_new_tokens. Or set minutes, which bounds every phase.",
+        )
