@@ -132,7 +132,7 @@ class Budget:
         return Allowance(self, name, start, limits[0] or math.inf, first_request, limits[1] or math.inf)
 
     def share(self, name: str, share: float) -> Allowance:
-        """This share of the whole budget, or what is left if that is less. A late measurement still gets half its time."""
+        """This share of the whole budget, or what is left. A late measurement still gets half of its time."""
         seconds = min(share * self.seconds, max(self.seconds - self.spent, share * self.seconds / 2))
         return self.allow(name, seconds, min(share * self.max_requests, self.max_requests - self.requests))
 
