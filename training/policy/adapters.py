@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, PeftConfig, PeftType, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoTokenizer
@@ -118,7 +118,7 @@ class _Renaming:
 
     def config(self, config: Any, weight_names: list[str]) -> None:
         """The layers are named outright, since a pattern written for the other names would match none of these."""
-        if isinstance(config, LoraConfig):
+        if config.peft_type == PeftType.LORA:
             config.target_modules = adapter_files.lora_layers(weight_names)
             config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
             config.rank_pattern = {_unwrapped(name): rank for name, rank in config.rank_pattern.items()}
@@ -167,9 +167,9 @@ def _trainable(model: Any) -> dict[str, Tensor]:
 def _load(adapted: Any, weights: dict[str, Tensor]) -> str | None:
     """The cause, unless every weight found its layer and every trainable parameter its weight."""
     try:
-        result = set_peft_model_state_dict(adapted, weights)
-    except KeyError as missing:
-        return f"it has no weights for {missing.args[0]}"
+        result: Any = set_peft_model_state_dict(adapted, weights)
+    except KeyError as absent:
+        return f"it has no weights for {absent.args[0]}"
     except RuntimeError:
         return "its weights have other shapes"
     if result.unexpected_keys:

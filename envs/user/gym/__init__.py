@@ -58,7 +58,7 @@ def load(name: str, options: Mapping[str, Any]) -> GymEnvironment:
     render_mode = str(render_mode).lower()
     if render_mode not in ("auto", "none", *(["ansi"] if can_render else [])):
         raise BadInput(f"An agent reads text, so render_mode may only be {'ansi or ' if can_render else ''}none here.")
-    mode = {"render_mode": "ansi"} if can_render and render_mode != "none" else {}
+    mode: dict[str, Any] = {"render_mode": "ansi"} if can_render and render_mode != "none" else {}
     return GymEnvironment(
         f"gym:{spec.id}",
         lambda: gymnasium.make(spec.id, disable_env_checker=True, **mode, **arguments),

@@ -105,8 +105,9 @@ def _dialect(sample: list[str], separators: str) -> dict[str, Any]:
 def _score(sample: list[str], dialect: dict[str, Any]) -> tuple[int, int]:
     """How many rows have the usual width, and how early the first of them is. Zero where most rows have one cell."""
     widths: list[int] = []
+    lenient: dict[str, Any] = dialect | {"strict": False}
     with suppress(csv.Error):
-        widths.extend(len(row) for row in csv.reader(sample, **dialect | {"strict": False}) if "".join(row).strip())
+        widths.extend(len(row) for row in csv.reader(sample, **lenient) if "".join(row).strip())
     width, count = next(iter(Counter(width for width in widths if width > 1).most_common(1)), (0, 0))
     return (count, -widths.index(width)) if count and (widths[0] > 1 or count * 2 > len(widths)) else (0, 0)
 

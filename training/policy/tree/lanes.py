@@ -94,7 +94,8 @@ class Lanes:
             entries += path[branch.sent : run.end]
             branch.sent = run.end
             rows += [(tokens[path[depth]], path[depth], lane, depth) for depth in range(run.start, run.end)]
-        self._table.put_(*to_device([places, entries], self._decoder.device).unbind())
+        where, what = to_device([places, entries], self._decoder.device).unbind()
+        self._table.put_(where, what)
         # The width never shrinks, which keeps the shapes few.
         self._width = max(self._width, _padded_width(max(run.end for _, run in work)))
         most = max(size for size in _ROWS if size == _ROWS[0] or size * self._width <= self._most_keys)

@@ -27,7 +27,7 @@ _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _uses_onednn() -> bool:
-    return _HAS_ONEDNN and torch.backends.mkldnn.enabled
+    return _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
 
 
 def return_freed_memory() -> None:

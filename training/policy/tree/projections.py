@@ -44,7 +44,8 @@ def _adapter(module: Any) -> _Adapter | None:
     name = module.active_adapters[0]
     if name not in module.lora_A:
         return None
-    return _Adapter(module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name])
+    down, up = module.lora_A[name].get_parameter("weight"), module.lora_B[name].get_parameter("weight")
+    return _Adapter(down, up, module.scaling[name])
 
 
 @torch.no_grad()
