@@ -190,7 +190,8 @@ class _Phases:
         self._writer.begin("evaluate")
         # Under a time limit, as many problems as the warm-started model had, so that every one makes a pair.
         paired = config.fit_to_minutes and config.steps and scored_count(job, "warm_start_model")
-        self._test("trained_model", _TEST * (1.5 if paired else 1), paired or None)
+        share = _TEST * (1.5 if paired else 1) * self._share_for_a_test() / share_for_test(job, _TEST)
+        self._test("trained_model", share, paired or None)
         count = scored_count(job, "trained_model")
         if config.fit_to_minutes and count:
             score_baselines(job, self._survey, "at last", _BASELINES, count)

@@ -15,7 +15,7 @@ from envs.errors import BadInput
 from envs.serve.wire import describe_format
 from training import publish
 from training.config import RunConfig
-from training.config.presets import make_config
+from training.config.presets import PRESETS
 from training.config.resolve import changed, resolve, usable_levels
 from training.evaluation.limits import expert_obstacle
 from training.policy.adapter_files import adapter_base, adapter_settings, holds_adapter
@@ -119,7 +119,7 @@ def _resolved(writer: RunWriter, env: Environment) -> RunConfig:
 
 def _shaped_like(writer: RunWriter, config: RunConfig, adapter: Path) -> RunConfig:
     """An adapter brings its own shape, and its base model where none was chosen."""
-    own, asked, defaults = adapter_settings(adapter), writer.run.asked, make_config({"preset": config.preset})
+    own, asked, defaults = adapter_settings(adapter), writer.run.asked, RunConfig(**PRESETS[config.preset])
     if asked.model == defaults.model and adapter_base(adapter) not in ("", asked.model):
         own["model"] = adapter_base(adapter)
         writer.notice("adapter_model", f"The model is {Path(own['model']).name}, on which the adapter was trained.")

@@ -23,7 +23,10 @@ def score_base_model(job: Job, found: Survey, validator: Validator, share: float
     _warn_of_a_long_wait(job)
     allowance = job.budget.share("base model", share + validation.SHARE)
     count = found.episodes_in(allowance, written_tokens=job.config.max_new_tokens or 0)
-    if job.env.action_format.schema is not None or count >= _ONE_BATCH:
+    if not validator.affordable:
+        advice = "Raise minutes or max_requests, or lower max_turns."
+        job.writer.notice("no_validation", f"Episodes cost too much for a validation curve to fit the budget. {advice}")
+    if job.env.action_format.schema is not None or count >= _ONE_BATCH or not validator.affordable:
         score(job, found, "base_model", allowance_for_test(job, "base_model", share))
         validator.first_point("base_model")
     elif not validator.has_first_point("base_model"):

@@ -46,12 +46,14 @@ class Survey:
     history: int
     fixed_fields: dict[str, Any]
 
-    def episodes_in(self, allowance: Allowance, written_tokens: float = 0.0) -> int:
-        """About how many episodes a model could play, if it writes this many more tokens a turn than random play."""
+    def model_seconds(self, written_tokens: float = 0.0) -> float:
+        """About how long a model's episode takes, if it writes this many more tokens a turn than random play."""
         # Short observations with no history come again and again, and the model reads each only once.
         tokens = min(self.tokens, _SHARED_TOKENS) if self.shares_tokens else self.tokens
-        seconds = self.seconds + (tokens + written_tokens * self.turns) * self.token_seconds
-        return int(1 / max(allowance.share_of(seconds, self.requests), 1e-6))
+        return self.seconds + (tokens + written_tokens * self.turns) * self.token_seconds
+
+    def episodes_in(self, allowance: Allowance, written_tokens: float = 0.0) -> int:
+        return int(1 / max(allowance.share_of(self.model_seconds(written_tokens), self.requests), 1e-6))
 
     @property
     def shares_tokens(self) -> bool:

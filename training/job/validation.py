@@ -25,7 +25,7 @@ Phase = Literal["base_model", "warm_start", "grpo"]
 
 SHARE = 0.017
 """Of the whole budget, for each point."""
-_ENOUGH, _PROBLEMS, _MOST_PROBLEMS = 16, 24, 1000
+_LEAST, _ENOUGH, _PROBLEMS, _MOST_PROBLEMS = 2, 16, 24, 1000
 _CLEARLY = 1.5
 """Standard errors. The best of several noisy points is probably lucky, so a close call goes to the latest weights."""
 _LATEST_FIRST = ("warm_start", "base_model")
@@ -62,16 +62,19 @@ class Validator:
     def __init__(self, job: Job, found: Survey, insist: bool = False) -> None:
         self._job, self._found = job, found
         self._folder = job.writer.path / "best"
-        self._wanted = insist or job.config.eval_episodes > 0
+        self.affordable = found.episodes_in(job.budget.share_here(2 * SHARE)) >= _LEAST
+        self._wanted = self.affordable and (insist or job.config.eval_episodes > 0)
 
     def insisting(self) -> Validator:
         """One that measures even in a run with no evaluation."""
         return Validator(self._job, self._found, insist=True)
 
     def seconds_an_episode(self) -> float:
-        """What the model's episodes took at the latest phase's first point, or else what random ones did."""
+        """What the model's episodes took at the latest phase's first point, or else an estimate."""
         budget, names = self._job.budget, [f"seconds an episode in {phase}" for phase in _LATEST_FIRST]
-        return next((budget.decide(name, float) for name in names if budget.has_decided(name)), self._found.seconds)
+        return next(
+            (budget.decide(name, float) for name in names if budget.has_decided(name)), self._found.model_seconds()
+        )
 
     def measure(self, phase: Phase, step: int) -> Point | None:
         """Adds a point for the weights as they are, and saves them if they are the best so far."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from envs import registry
@@ -31,7 +31,7 @@ def choose(env: Environment, config: RunConfig, folder: Path) -> tuple[str, str 
     if source == "auto":
         if "expert" in env.scripts:
             return "expert", None
-        lender = _lender(env, TaggedText)
+        lender = _lender(env, TaggedText) if env.action_format.schema is None else None
         return ("borrow", lender) if lender else ("auto", None)
     if source == "expert" and "expert" not in env.scripts:
         raise BadInput(f"{env.name} has no scripted expert. Set warm_start to auto, search, explore, teacher or sft.")
@@ -82,7 +82,8 @@ def keep_copy(folder: Path, purpose: str, origin: str) -> None:
 def _lender(env: Environment, kind: type, only: str | None = None) -> str | None:
     """A built-in whose expert writes the kind of action that `env` takes."""
     for name in [only] if only else registry.BUILT_IN:
-        with closing(registry.load(name)) as built_in:
+        # A machine with only the training libraries lacks what some built-ins need, and can borrow from the others.
+        with suppress(ModuleNotFoundError), closing(registry.load(name)) as built_in:
             theirs, ours = built_in.action_format, env.action_format
             same = (theirs.field, _fields(theirs)) == (ours.field, _fields(ours))
             if same and isinstance(theirs, kind) and "expert" in built_in.scripts:
