@@ -45,7 +45,7 @@ _log = logging.getLogger(__name__)
 
 _BASELINES, _BASE_TEST, _TEST, _FURTHER_TEST = 0.015, 0.025, 0.055, 0.025
 """Shares of the whole budget."""
-_WARM_START = 0.72
+_WARM_START = 0.7
 """Of what is left for training. It leaves GRPO more than a quarter."""
 _FIRST_BASELINE_EPISODES = 64
 
@@ -165,7 +165,9 @@ class _Phases:
             else None
         )
         if config.warm_start_steps or first_weights(job.env, config, self._writer.path, of_warm_start=True):
-            keeping = self._share_for_the_end() + self._share_for_a_test() * bool(config.steps)
+            # Its last validation point and its test come after its allowance.
+            its_own = validation.SHARE * bool(config.eval_episodes) + self._share_for_a_test() * bool(config.steps)
+            keeping = self._share_for_the_end() + its_own
             share = _WARM_START if config.steps else 1.0
             allowance = job.budget.rest("warm start", share, keeping, warm_start_seconds(config))
             if warm_start(job, self._survey, self._validator, allowance, start):

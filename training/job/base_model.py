@@ -38,10 +38,10 @@ def score_base_model(job: Job, found: Survey, validator: Validator, share: float
 
 def _in_one_batch(job: Job, validator: Validator, allowance: Allowance, count: int) -> None:
     """Plays test and validation problems side by side, since on a CPU one rambling episode takes as long as many."""
-    config, half = job.config, max(1, count // 2)
-    tests, episodes = entries_for_test(job, min(half, config.eval_episodes)), []
+    config, third = job.config, max(1, count // 3)  # The test gets the rest, since the verdict depends on it.
+    tests, episodes = entries_for_test(job, min(max(1, count - third), config.eval_episodes)), []
     with suppress(OutOfTime), job.within(allowance, _OVERRUN):
-        episodes = job.play_shared(job.agent(config.eval_greedy), tests + validator.entries(half))
+        episodes = job.play_shared(job.agent(config.eval_greedy), tests + validator.entries(third))
     job.writer.rewind("base_model")
     job.writer.add_episodes("base_model", None, enumerate(episodes[: len(tests)]))
     seconds = (job.budget.spent - allowance.start) / max(1, len(episodes))

@@ -38,7 +38,8 @@ def scored_count(job: Job, key: str) -> int:
 
 def entries_for_test(job: Job, most: int | None = None) -> list[Entry]:
     config = job.config
-    return evaluation_problems(job.env, "test", config.levels, config.task, most or config.eval_episodes, config.seed)
+    count, may_end_early = most or config.eval_episodes, bool(config.minutes)
+    return evaluation_problems(job.env, "test", config.levels, config.task, count, config.seed, mixed=may_end_early)
 
 
 def score(

@@ -100,7 +100,9 @@ class Validator:
 
     def entries(self, count: int) -> list[Entry]:
         config = self._job.config
-        return evaluation_problems(self._job.env, "validation", config.levels, config.task, count, config.seed)
+        return evaluation_problems(
+            self._job.env, "validation", config.levels, config.task, count, config.seed, mixed=True
+        )
 
     def record(self, phase: Phase, step: int, episodes: Sequence[Episode], seconds: float) -> Point | None:
         """`measure`, for episodes of `entries` that have been played already and took `seconds` each."""

@@ -14,14 +14,30 @@ _FEW_PROBLEMS = 64
 
 
 def balanced_problems(
-    env: Environment, split: Split, levels: Sequence[int] | None, task: str | None, count: int, first: int = 0
+    env: Environment,
+    split: Split,
+    levels: Sequence[int] | None,
+    task: str | None,
+    count: int,
+    first: int = 0,
+    mixed: bool = False,
 ) -> list[Problem]:
-    """Problems number `first` onwards of an endless list that gives every level and every task an equal share."""
+    """Problems number `first` onwards of an endless list that gives every level and every task an equal share.
+
+    The list takes one task through all the levels, and then the next. With `mixed`, each pass through the tasks has the
+    same problems in an order where neighbours differ in task too, so that a batch or a short test meets many tasks.
+    """
     usable = usable_levels(env, levels, task, split)
     if not usable:
         raise BadInput(f"{env.name} has no {split} problems for this task and these levels. Choose others.")
-    numbers = range(first, first + count)
-    return [env.problem(number // len(usable), split, usable[number % len(usable)], task) for number in numbers]
+    tasks = [len(env.tasks_in(split, level)) for level in usable]
+    problems = []
+    for number in range(first, first + count):
+        seed, rung = divmod(number, len(usable))
+        if mixed:
+            seed += (seed + rung * max(1, tasks[rung] // len(usable))) % tasks[rung] - seed % tasks[rung]
+        problems.append(env.problem(seed, split, usable[rung], task))
+    return problems
 
 
 def distinct_problems(env: Environment, split: Split, levels: Sequence[int] | None, task: str | None) -> int | None:
@@ -37,7 +53,13 @@ def first_problem(config: RunConfig, purpose: str) -> int:
 
 
 def evaluation_problems(
-    env: Environment, split: Split, levels: Sequence[int] | None, task: str | None, count: int, seed: int
+    env: Environment,
+    split: Split,
+    levels: Sequence[int] | None,
+    task: str | None,
+    count: int,
+    seed: int,
+    mixed: bool = False,
 ) -> list[tuple[Problem, int]]:
     """Entries for `rollout.play`. The problems depend on no seed, so that runs can be compared too."""
     if not usable_levels(env, levels, task, split):
@@ -45,7 +67,7 @@ def evaluation_problems(
     if distinct := distinct_problems(env, split, levels, task):
         # A table's rows are never repeated. A server with a handful of problems can still be played more than once.
         count = min(count, max(distinct, _FEW_PROBLEMS * env.remote))
-    problems = balanced_problems(env, split, levels, task, count)
+    problems = balanced_problems(env, split, levels, task, count, mixed=mixed)
     return [(problem, key_of(seed, split, index)) for index, problem in enumerate(problems)]
 
 

@@ -21,7 +21,9 @@ def needs_no_warm_start(job: Job, point: Point | None) -> bool:
     config = job.config
     if point is None or (point.fix_rate is not None and point.fix_rate < _LEAST_FIX_RATE):
         return False
-    entries = evaluation_problems(job.env, "validation", config.levels, config.task, len(point.rewards), config.seed)
+    entries = evaluation_problems(
+        job.env, "validation", config.levels, config.task, len(point.rewards), config.seed, mixed=True
+    )
     return _beats_random(job, entries, point.rewards)
 
 

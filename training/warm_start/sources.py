@@ -37,7 +37,7 @@ def training_problems(job: Job, step: int) -> Sequence[Problem]:
         first -= first % distinct  # An epoch starts here, so the first pass meets every problem once.
     first += (step - 1) * config.warm_start_batch
     return job.ranks.share(
-        balanced_problems(job.env, "train", config.levels, config.task, config.warm_start_batch, first)
+        balanced_problems(job.env, "train", config.levels, config.task, config.warm_start_batch, first, mixed=True)
     )
 
 
@@ -103,7 +103,7 @@ def borrowed_teacher(job: Job, name: str) -> Teacher:
             levels = [level for level in config.levels or () if level in lender.levels]
             task = config.task if config.task in lender.tasks else None
             first = first_problem(config, "warm start") + (step - 1) * config.warm_start_batch
-            problems = balanced_problems(lender, "train", levels, task, config.warm_start_batch, first)
+            problems = balanced_problems(lender, "train", levels, task, config.warm_start_batch, first, mixed=True)
             return _demonstrations(replace(job, env=lender), job.ranks.share(problems))
 
     return Teacher(lessons)

@@ -10,7 +10,7 @@ from tests.training.parts import Chatter
 from training.config import RunConfig
 from training.rollout.curriculum import Curriculum
 from training.rollout.groups import comparable_rewards, figures, is_flat
-from training.rollout.problems import evaluation_problems
+from training.rollout.problems import balanced_problems, evaluation_problems
 
 
 class Ladder(Chatter):
@@ -126,3 +126,12 @@ def digest(name):
 @pytest.mark.parametrize("name", registry.BUILT_IN)
 def test_the_test_problems_are_those_that_the_published_figures_were_measured_on(name):
     assert digest(name) == PINNED[name]
+
+
+def test_the_mixed_order_has_the_same_problems_and_a_few_of_them_meet_most_tasks():
+    env = registry.load("sysadmin")
+    plain, mixed = (
+        balanced_problems(env, "test", None, None, 4 * len(env.tasks), mixed=flag) for flag in (False, True)
+    )
+    assert set(plain) == set(mixed) and len(set(mixed)) == len(mixed)
+    assert [len({problem.task for problem in order[:12]}) for order in (plain, mixed)] == [3, 12]

@@ -29,6 +29,9 @@ _LABELS = {
 _RECENT_STEPS = 10
 _LOG_BYTES = 12_000
 
+_CHOICES = ("warm_start", "warm_start_data", "history", "fixed_fields", "levels")
+"""These notices say what the run chose, and are no warnings."""
+
 
 def card(visibility: Visibility) -> str:
     run = visibility.run
@@ -96,7 +99,7 @@ def advice(visibility: Visibility) -> str:
         "monitor",
         "advice",
         error=visibility.error,
-        notices=[visibility.text(notice) for notice in notices.values()],
+        notices=[(visibility.text(text), "info" if code in _CHOICES else "warning") for code, text in notices.items()],
         diagnoses=[visibility.data(asdict(found)) for found in diagnose(run)],
         offers=[item for item in WARM_STARTS.items() if item[0] != run.config.warm_start] if offered else (),
     )
