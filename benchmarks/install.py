@@ -184,7 +184,7 @@ def space(source: Path, scratch: Path, python: str, model: str) -> None:
             require(subprocess.call(commands["HEALTHCHECK"], **how) == 0, "the health check passes")
             wait_for(lambda: runs_are_over(1), "the autostarted run is stored")
             site, asked = Site(f"http://127.0.0.1:{port}", None), {"1st": SETTINGS | {"model": model}}
-            with chromium() as browser, visiting(browser, site.url) as page:
+            with chromium() as browser, visiting(browser, site.url, on_space=True) as page:
                 require(page.get_by_role("button", name="Sign in with Hugging Face").is_visible(), "sign-in is offered")
             refused = site.call("start", asked, cookies=hub.sign_in(site.url, "grace"))
             require("Only the owner" in refused, "a visitor who signs in cannot start a run")

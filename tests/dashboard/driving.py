@@ -17,6 +17,10 @@ from gymdeck.dashboard.state import DashboardState
 from gymdeck.dashboard.web.access import Access
 
 PATIENCE_MS = 120_000
+_SPACE_HEADER = {
+    "https://huggingface.co/api/": '{"id": "ada/gymdeck", "author": "ada", "likes": 0}',
+    "https://fonts.googleapis.com/": "",
+}
 _QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -97,21 +101,32 @@ def chromium():
         browser.close()
 
 
+def _answer_with(body):
+    return lambda route: route.fulfill(body=body, headers={"Access-Control-Allow-Origin": "*"})
+
+
 @contextmanager
-def visiting(browser, url, width=1280, height=900, scheme="light"):
-    """A page that must end with no console error, no request to another host, and no traceback on it."""
+def visiting(browser, url, width=1280, height=900, scheme="light", on_space=False):
+    """A page that must end with no console error, no request to another host, and no traceback on it.
+
+    On a Space, Gradio adds the Hub's header, which has requests of its own. They are answered inside the browser.
+    """
+    answers = _SPACE_HEADER if on_space else {}
+    allowed = (url, "data:", "blob:", *answers)
     context = browser.new_context(viewport={"width": width, "height": height}, color_scheme=scheme)
     context.set_default_timeout(PATIENCE_MS)
     page, faults = context.new_page(), []
+    for prefix, body in answers.items():
+        page.route(f"{prefix}**", _answer_with(body))
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("request", lambda sent: sent.url.startswith((url, "data:", "blob:")) or faults.append(sent.url))
+    page.on("request", lambda sent: sent.url.startswith(allowed) or faults.append(sent.url))
     try:
         page.goto(url)
         ready(page)
         yield page
         assert "Traceback" not in page.locator("body").inner_text()
-        assert not faults
+        assert not faults, faults
     finally:
         context.close()
 

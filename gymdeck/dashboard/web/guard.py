@@ -25,13 +25,15 @@ _OWNER_ONLY = re.compile(r"/gradio_api/(upload|file[=/]|stream/|component_server
 class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
-        framers = ["'self'"]
+        framers, images = ["'self'"], "'self' data: blob:"
         if access.on_space:
             framers.append("https://huggingface.co")
+            # The Hub's header, which Gradio adds to a Space, shows the owner's avatar.
+            images += " https://huggingface.co/api/ https://cdn-avatars.huggingface.co"
         if access.on_colab:
             framers += hosting.COLAB_FRAMERS
-        # Text is escaped wherever it is shown. This is the second line: no remote image, and no framing by strangers.
-        self._policy = f"img-src 'self' data: blob:; object-src 'none'; frame-ancestors {' '.join(framers)}"
+        # Text is escaped wherever it is shown. This is the second line: no stranger's image, and no framing by one.
+        self._policy = f"img-src {images}; object-src 'none'; frame-ancestors {' '.join(framers)}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

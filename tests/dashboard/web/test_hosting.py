@@ -49,7 +49,9 @@ def launched(root, monkeypatch):
     return launch
 
 
-def test_a_docker_space_with_only_the_documented_variables_lets_its_owner_sign_in_and_out(launched, monkeypatch):
+def test_a_docker_space_with_only_the_documented_variables_lets_its_owner_sign_in_and_out(
+    launched, monkeypatch, browser
+):
     with SignInHub() as hub:
         for name, value in hub.space_variables("ada").items():
             monkeypatch.setenv(name, value)
@@ -57,7 +59,8 @@ def test_a_docker_space_with_only_the_documented_variables_lets_its_owner_sign_i
                 monkeypatch.setattr(gradio.oauth, name, value)
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         with launched() as site:
-            assert "Sign in with Hugging Face" in [part["props"].get("value") for part in site.config["components"]]
+            with visiting(browser, site.url, on_space=True) as page:
+                assert page.get_by_role("button", name="Sign in with Hugging Face").is_visible()
             assert REFUSAL in site.call("stop", cookies=hub.sign_in(site.url, "grace"))
             cookies = hub.sign_in(site.url, "ada")
             assert ADMITTED in site.call("stop", cookies=cookies)
