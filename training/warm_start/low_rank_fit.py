@@ -6,6 +6,7 @@ generalise; whitening only conditions the optimiser, so that a table of near-ide
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,9 @@ class _Strength(NamedTuple):
     rounds: int
 
 
-_TO_GENERALISE, _TO_MEMORISE = _Strength(2e-2, 0.3, 768, 3), _Strength(1e-5, 3e-3, 1536, 5)
+_TO_GENERALISE, _TO_MEMORISE = _Strength(2e-2, 0.3, 768, 3), _Strength(1e-5, 3e-3, 1536, 20)
+_FEWEST_ROUNDS, _CONVERGED = 3, 0.004
+"""The rounds end once the loss is this close to the targets' entropy, which is the least that it can be."""
 _ITERATIONS = 50
 _RIVALS, _RIVAL_ROWS = 6, 128
 _OUTPUT = 0.1
@@ -82,10 +85,13 @@ def low_rank_fit(
         optimiser.step(objective)
         return loss_with(*parts).item() / len(inputs)
 
-    for _ in range(rounds):
+    entropy = -sum(chance * math.log(chance) for own in targets for chance in own.values() if chance) / len(targets)
+    for done in range(1, rounds + 1):
         with torch.no_grad():
             sample = torch.randperm(len(inputs))[:_RIVAL_ROWS]
             states = (residual[sample] + _OUTPUT * inputs[sample] @ first.T @ second.T) * gain
             columns |= dict.fromkeys((states.to(head.dtype) @ head.T).topk(_RIVALS).indices.flatten().tolist())
         loss = fit_round()
+        if done >= _FEWEST_ROUNDS and loss - entropy < _CONVERGED:
+            break
     return first.detach() @ whitening.T, second.detach() * size * _OUTPUT, loss
