@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from envs.actions import ActionFormat, narrowed
 from envs.attempt import clip
-from envs.core import Episode, Reply, Transcript
+from envs.core import Episode, Reply, Transcript, key_of
 from envs.tokens import Tokens
 from training.config import RunConfig
 from training.policy.decoding import Cursor, Decoding
@@ -73,10 +73,14 @@ class ModelAgent:
     def _cursor(self, episode: Episode) -> Cursor | None:
         legal = episode.last.legal
         decoding = self._decoding_for(json.dumps(dict(legal))) if legal and self._decoding.grammar else self._decoding
-        for context in self._contexts(episode):
+        turns = len(episode.turns)
+        for number, context in enumerate(self._contexts(episode)):
             room = self.max_context - len(context.ids)
             if room >= min(self._max_new_tokens, _LEAST_ROOM):
-                return Cursor(decoding, context, episode.key, min(self._max_new_tokens, room))
+                # A draw is keyed by its position. Positions repeat in a window, so there the turn is in the key too.
+                whole = number == 0 and first_turn_shown(turns, self._history) == 0
+                key = episode.key if whole else key_of(episode.key, turns)
+                return Cursor(decoding, context, key, min(self._max_new_tokens, room))
         return None
 
     def _contexts(self, episode: Episode) -> Iterator[Tokens]:

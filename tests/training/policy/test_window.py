@@ -103,3 +103,9 @@ def test_a_fixed_field_costs_no_choice(engine):
     for episode in play(engine, Ticket(), groups=1, max_new_tokens=96, fixed_fields=fixed):
         assert json.loads(episode.turns[0].reply.text).items() >= fixed.items() and episode.turns[0].valid
         assert len(token_rows(episode)[0].choices) <= 8
+
+
+@pytest.mark.parametrize("limits", [{"history": 0}, {"history": 1}, {"max_context": 64}], ids=str)
+def test_an_episode_that_meets_an_observation_again_draws_a_fresh_reply(engine, limits):
+    (episode,) = play(engine, Endless(), groups=1, size=1, **limits)
+    assert len({turn.reply.text for turn in episode.turns}) > 20
