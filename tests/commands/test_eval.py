@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,7 @@ from training import report
 from training.evaluation import scoring
 from training.evaluation.limits import expert_obstacle
 from training.rollout import ScriptedAgent
-from training.rollout.agents import NamedAgent
+from training.rollout.agents import NamedAgent, make_agent
 
 PARITY = f"{HERE}:Parity"
 
@@ -63,6 +64,15 @@ def test_a_runs_turn_limit_holds_on_its_own_levels_only(tmp_path, monkeypatch, l
         turns == 2,
         turns == 3,
     )
+
+
+@pytest.mark.parametrize("place", ["best", "checkpoints/step-3"])
+def test_an_adapter_in_a_run_plays_with_that_runs_window(tmp_path, place):
+    adapter = empty_run(tmp_path / "run", history=0).path / place
+    adapter.mkdir(parents=True)
+    (adapter / "adapter_config.json").write_text("{}")
+    process = SimpleNamespace(agent=lambda config, prompt, form, weights, greedy: (config.history, weights))
+    assert make_agent(str(adapter), toy("Parity"), process).agent == (0, adapter)
 
 
 def test_a_further_held_out_set_has_problems_of_its_own():

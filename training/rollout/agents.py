@@ -16,7 +16,7 @@ from training.rollout.endpoint import EndpointAgent, is_endpoint
 from training.rollout.playing import ScriptedAgent, play
 from training.rollout.problems import balanced_problems
 from training.runs import Run, files
-from training.runs.weights import trained_weights
+from training.runs.weights import weights_of
 
 _OTHER_AGENTS = "Or give a run's folder, a model as owner/name, or an endpoint as MODEL@BASE_URL."
 _SAMPLED_EPISODES, _CONSTANT_EPISODES, _CONSTANT_SECONDS = 8, 600, 15
@@ -40,14 +40,20 @@ def make_agent(name: str, env: Environment, process: ModelProcess, greedy: bool 
         temperature = 0.0 if greedy else None
         return NamedAgent(EndpointAgent(name, env.prompt, env.action_format, temperature=temperature), RunConfig())
     folder = Path(name).expanduser()
-    if (folder / files.STATUS).is_file():
-        run = Run(folder)
-        agent = process.agent(run.config, env.prompt, env.action_format, trained_weights(run), greedy=greedy)
+    if run := _run_of(folder):
+        agent = process.agent(run.config, env.prompt, env.action_format, weights_of(folder), greedy=greedy)
         return NamedAgent(agent, run.config, run)
     if "/" not in name and not folder.is_dir():
         raise BadInput(f"{unknown('agent', name, [*env.scripts, 'constant'])} {_OTHER_AGENTS}")
     config = RunConfig(model=name, max_new_tokens=env.reply_tokens)
     return NamedAgent(process.agent(config, env.prompt, env.action_format, greedy=greedy), config)
+
+
+def _run_of(folder: Path) -> Run | None:
+    """The run in `folder`, or the one that saved the adapter there. An adapter plays as it was trained to."""
+    is_adapter = (folder / "adapter_config.json").is_file()
+    places = (folder, *(folder.resolve().parents[:2] if is_adapter else ()))
+    return next((Run(place) for place in places if (place / files.STATUS).is_file()), None)
 
 
 def _best_constant(env: Environment) -> str:
