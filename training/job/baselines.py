@@ -23,8 +23,10 @@ def score_baselines(job: Job, found: Survey, name: str, share: float, most: int)
     agents: dict[str, Agent] = {name: ScriptedAgent(script) for name, script in job.env.scripts.items()}
     if "constant" not in agents and (text := job.budget.decide("constant", lambda: _find_constant(job, found))):
         agents["constant"] = ConstantAgent(text)
+    # The verdict rests on the comparison with the constant, so it gets twice the time of any other.
+    parts = {key: 2 if key == "constant" else 1 for key in agents}
     for key, agent in agents.items():
-        allowance = allowance_for_test(job, f"{key} {name}", share / len(agents))
+        allowance = allowance_for_test(job, f"{key} {name}", share * parts[key] / sum(parts.values()))
         score(job, found, f"baseline:{key}", allowance, agent, most)
 
 
