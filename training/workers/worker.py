@@ -116,7 +116,8 @@ class _Supervisor:
     def _watch_folder(self) -> None:
         while not self._folder_is_gone():
             if self.writer.writes:
-                log.trim(self.writer.path)
+                with self._ending:  # A run that ended in the middle of a cut would lose the end of its log.
+                    log.trim(self.writer.path)
             time.sleep(0.1)
         self._end("failed")
 
