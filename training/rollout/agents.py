@@ -10,6 +10,7 @@ from pathlib import Path
 from envs.core import Agent, Environment
 from envs.errors import BadInput, unknown
 from training.config import RunConfig
+from training.policy.adapter_files import holds_adapter
 from training.policy.model_process import ModelProcess
 from training.rollout.constant import ConstantAgent, best_constant, candidates, promising_replies
 from training.rollout.endpoint import EndpointAgent, is_endpoint
@@ -51,8 +52,7 @@ def make_agent(name: str, env: Environment, process: ModelProcess, greedy: bool 
 
 def _run_of(folder: Path) -> Run | None:
     """The run in `folder`, or the one that saved the adapter there. An adapter plays as it was trained to."""
-    is_adapter = (folder / "adapter_config.json").is_file()
-    places = (folder, *(folder.resolve().parents[:2] if is_adapter else ()))
+    places = (folder, *(folder.resolve().parents[:2] if holds_adapter(folder) else ()))
     return next((Run(place) for place in places if (place / files.STATUS).is_file()), None)
 
 

@@ -197,9 +197,6 @@ class RunWriter:
             checkpoints.prune(self.path, self.config.keep_checkpoints)
             self._saved()
 
-    def latest_checkpoint(self) -> Path | None:
-        return next(reversed(self.run.checkpoints.values()), None)
-
     def _saved(self) -> None:
         if self.writes and self.on_saved:
             self.on_saved()

@@ -151,8 +151,9 @@ def test_a_checkpoint_counts_only_while_its_files_are_whole(root):
     writer = writer_at(root / "run", keep_checkpoints=3)
     for step in (2, 10, 9):
         stand_in.save(writer, step)
-    assert writer.latest_checkpoint().name == "checkpoint-10"
-    (writer.latest_checkpoint() / "adapter_model.safetensors").write_text("")
+    *_, latest = writer.run.checkpoints.values()
+    assert latest.name == "checkpoint-10"
+    (latest / "adapter_model.safetensors").write_text("")
     assert list(writer.run.checkpoints) == [2, 9]
 
 

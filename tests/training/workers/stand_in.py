@@ -72,8 +72,7 @@ def job(writer, credential):
     writer.begin("load")
     misbehave(how, writer, credential)
     if not writer.completed("grpo"):
-        latest = writer.latest_checkpoint()
-        done = int(latest.name.rpartition("-")[2]) if latest else 0
+        done = max(writer.run.checkpoints, default=0)
         writer.rewind("grpo", done)
         writer.begin("grpo", config.steps, done)
         for step in range(done + 1, config.steps + 1):
