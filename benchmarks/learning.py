@@ -36,6 +36,7 @@ from training import rollout
 from training.config.presets import make_config
 from training.evaluation.scoring import Request, evaluate
 from training.policy.fields import list_actions
+from training.report.model import TRAINED, WARM
 from training.report.statistics import paired
 from training.rollout.constant import ConstantAgent
 from training.runs import Run, remaining_seconds
@@ -48,7 +49,7 @@ _BEST_KNOWN = {
     "taxi": ("gym:Taxi-v4", 7.9),  # The optimal policy.
     "table": (_TABLE, 1.0),
 }
-_SYSADMIN_PROBLEMS = 200
+_LEAST_PROBLEMS, _SYSADMIN_PROBLEMS = 60, 200
 
 Record = dict[str, Any]
 
@@ -65,6 +66,9 @@ def trained(path: Path, most_minutes: float = 10, **settings: Any) -> tuple[Run,
     warm, grpo = run.training_seconds()
     print(f"\n== {path.name}: warm start {warm:.0f} s, GRPO {grpo:.0f} s in {len(run.steps())} steps")
     print(run.results["verdict"], flush=True)
+    for row in run.results["comparisons"]:
+        if (row["before"], row["after"], row["metric"]) == (WARM, TRAINED, "total_reward"):
+            print(f"GRPO's own gain in reward: {row['delta']:+.3f} ({row['low']:+.3f} to {row['high']:+.3f})")
     met = [judge("Minutes in all", status.elapsed_seconds / 60, most=most_minutes)]
     # In the last minute a quarter is only a few seconds.
     errors = [
@@ -77,6 +81,17 @@ def trained(path: Path, most_minutes: float = 10, **settings: Any) -> tuple[Run,
 
 def records(run: Run, agent: str) -> list[Record]:
     return [record for entry in run.episodes(agent) if (record := run.episode(entry.offset))]
+
+
+def tested(run: Run, env: Environment) -> list[Record]:
+    """The trained model's test episodes. If the run had time for only a few, more are played now, in the same way."""
+    played, kept = records(run, "trained_model"), run.path / ".scores.json"
+    if len(played) < _LEAST_PROBLEMS:
+        if not kept.exists():
+            request = Request([str(run.path)], _LEAST_PROBLEMS, baselines=False)
+            kept.write_text(json.dumps([episode.record() for episode in evaluate(env, request).played[str(run.path)]]))
+        played = [record | {"group": number} for number, record in enumerate(json.loads(kept.read_text()))]
+    return [record for record in played if record["reward"] is not None]
 
 
 def rewards_of(agent: Agent, env: Environment, run: Run, played: Sequence[Record]) -> list[float]:
@@ -99,7 +114,7 @@ def best_constant(env: Environment, run: Run, played: Sequence[Record]) -> list[
 
 
 def halfway(run: Run, env: Environment, best: float | None) -> list[bool]:
-    played = [record for record in records(run, "trained_model") if record["reward"] is not None]
+    played = tested(run, env)
     own, constant = [record["reward"] for record in played], best_constant(env, run, played)
     if best is None:
         best = fmean(rewards_of(rollout.ScriptedAgent(env.scripts["expert"]), env, run, played))
@@ -126,15 +141,17 @@ def serving(*command: str) -> Iterator[str]:
 def payments(out: Path) -> list[bool]:
     with serving("gymdeck", "serve", "payments", "--port", "0") as url:
         run, met = trained(out / "payments", env=url, levels=[1])
-    with closing(registry.load("payments")) as env:
-        return met + halfway(run, env, None)
+        with closing(registry.load(url)) as env, closing(registry.load("payments")) as local:
+            played = tested(run, env)
+            expert = rewards_of(rollout.ScriptedAgent(local.scripts["expert"]), local, run, played)
+            return met + halfway(run, env, fmean(expert))
 
 
 def built_in(out: Path, name: str) -> list[bool]:
     run, met = trained(out / name, env=name)
-    played = records(run, "trained_model")
-    own = [record["reward"] for record in played]
     with closing(registry.load(name, run.config.env_options)) as env:
+        played = tested(run, env)
+        own = [record["reward"] for record in played]
         chance = rewards_of(rollout.ScriptedAgent(env.scripts["random"]), env, run, played)
         return [*met, above("random", chance, own), above("the best constant", best_constant(env, run, played), own)]
 

@@ -118,6 +118,26 @@ class Ticket(Toy):
         ), True
 
 
+class Form(Toy):
+    """One turn. Its action is a choice, and words that may be left out and that random play never gets right."""
+
+    fields: ClassVar = {"move": {"enum": ["a", "b", "c"]}, "words": {"type": "string", "maxLength": 12}}
+    action_format, max_turns = JsonAction({"type": "object", "properties": fields, "required": ["move"]}, "a move"), 1
+    needs_words = words_are_the_answer = False
+
+    def begin(self, rng):
+        return {"right": rng.choice("abc")}
+
+    def show(self, state):
+        return " ".join([state["right"]] * 4)
+
+    def act(self, state, action, rng):
+        if self.needs_words and "words" not in action:
+            return -1.0, True
+        choice = 0.1 * (action["move"] == "a") if self.words_are_the_answer else action["move"] == state["right"]
+        return choice + (action.get("words") == "unguessable"), True
+
+
 def using(monkeypatch, env):
     """Makes `env` the environment of every run that is started, and gives the settings that name it."""
     load = registry.load

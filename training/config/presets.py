@@ -36,7 +36,8 @@ _BY_LEVEL = ("max_turns", "max_new_tokens")
 _COUNTS = ("steps", "warm_start_steps")
 _SIZES = ("groups", "group_size", "eval_episodes")
 _QUICK_MINUTES = 10.0
-_BY_THE_CLOCK: Mapping[str, Any] = {"steps": 1000, "warm_start_steps": 1000, "max_kl": 0.02}
+MAX_KL = 0.02
+_BY_THE_CLOCK: Mapping[str, Any] = {"steps": 1000, "warm_start_steps": 1000, "max_kl": MAX_KL}
 """For `quick` under `minutes`. The counts are upper limits that the clock comes well before."""
 _FITTED: Mapping[str, Any] = {"fit_to_minutes": True, "eval_episodes": 4000}
 

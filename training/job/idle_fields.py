@@ -11,7 +11,7 @@ from envs.core import Episode, Reply
 from training.config.settings import WHOLE_HISTORY
 from training.job.budget import OutOfTime
 from training.job.job import Job
-from training.policy.fields import branches, reply_with_fixed, values_of
+from training.policy.fields import fields_of, reply_with_fixed, shortest
 
 _SHARE = 0.02
 _REPLAYS, _REPLAYED_TURNS = 4, 3
@@ -30,17 +30,14 @@ def idle_fields(job: Job, episodes: Sequence[Episode]) -> dict[str, Any]:
     if job.config.preset != "quick" or not env.repeatable or "expert" in env.scripts:
         return fixed
     best = sorted(episodes, key=lambda episode: -(episode.reward or 0.0))[:_REPLAYS]
-    alternatives = branches(env.action_format.schema or {})
-    fields = {name: field for branch in alternatives for name, field in branch.get("properties", {}).items()}
-    required = {name for branch in alternatives for name in branch.get("required", ())}
-
+    fields, required = fields_of(env.action_format)
     allowance = job.budget.share_here(_SHARE)
 
     def probe() -> dict[str, Any]:
         with suppress(OutOfTime), job.within(allowance):
             for name, field in fields.items():
                 if isinstance(field, Mapping) and "enum" not in field and _is_remark(name, field):
-                    trial = fixed | {name: _shortest(field) if name in required else None}
+                    trial = fixed | {name: shortest(field) if name in required else None}
                     if (name not in required or trial[name] is not None) and _changes_nothing(job, best, trial):
                         fixed.update(trial)
         return fixed
@@ -52,13 +49,6 @@ def _is_remark(name: str, field: Mapping[str, Any]) -> bool:
     # Only a description's first words count, as in "Why this move" but not "The answer, with no explanation".
     opening = " ".join(str(field.get("description", "")).split()[:3])
     return bool(_REMARK.search(f"{name} {opening}"))
-
-
-def _shortest(field: Mapping[str, Any]) -> Any:
-    if field.get("type") == "string":
-        return "ok".ljust(field.get("minLength", 0), ".")[: field.get("maxLength")]
-    values = values_of(field) or ([1] if field.get("type") in ("number", "integer") else [None])
-    return values[-1]
 
 
 def _changes_nothing(job: Job, episodes: Sequence[Episode], fixed: Mapping[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -13,10 +13,11 @@ from envs.tokens import Choice, Tokens
 from training.config.resolve import changed
 from training.config.settings import WHOLE_HISTORY
 from training.job.budget import Allowance
+from training.job.held_text import held_text
 from training.job.history import choose_history
 from training.job.idle_fields import idle_fields
 from training.job.job import Job
-from training.policy.fields import branches, list_actions
+from training.policy.fields import fields_of, list_actions
 from training.rollout import ScriptedAgent
 from training.rollout.constant import promising_replies
 from training.rollout.problems import balanced_problems, first_problem
@@ -45,6 +46,8 @@ class Survey:
     """The valid replies that were played, those that earned most first."""
     history: int
     fixed_fields: dict[str, Any]
+    held: list[str] = field(default_factory=list)
+    """Those of `fixed_fields` that may earn a reward, but that the run could not learn to write."""
 
     def model_seconds(self, written_tokens: float = 0.0) -> float:
         """About how long a model's episode takes, if it writes this many more tokens a turn than random play."""
@@ -74,20 +77,27 @@ def survey(job: Job) -> Survey:
             view = f"{seen}, since whole episodes are long" if found.history else "the latest observation alone"
             writer.notice("history", f"The model sees {view}. If it needs to remember more, set history.")
         if config.fixed_fields is None and found.fixed_fields:
-            names = ", ".join(found.fixed_fields)
-            writer.notice(
-                "fixed_fields",
-                f"No reward depended on {names}, so the model spends no tokens there. To have it write them, set "
-                "fixed_fields to {}.",
-            )
+            writer.notice("fixed_fields", _why_fixed(found))
     return found
 
 
+def _why_fixed(found: Survey) -> str:
+    idle, held = ", ".join(name for name in found.fixed_fields if name not in found.held), ", ".join(found.held)
+    sentences = [
+        idle and f"No reward depended on {idle}, so the model spends no tokens there.",
+        held
+        and f"The model learns the action's choices, and does not write {held}: a short run needs a teacher "
+        "(warm_start_from) to learn free text. Any reward for that text is given up.",
+        "To have it write every field, set fixed_fields to {}.",
+    ]
+    return " ".join(filter(None, sentences))
+
+
 def _refuse_unknown_fields(job: Job) -> None:
-    fields = [name for branch in branches(job.env.action_format.schema or {}) for name in branch.get("properties", ())]
+    fields, _ = fields_of(job.env.action_format)
     for name in job.config.fixed_fields or ():
         if name not in fields:
-            raise unknown("action field in fixed_fields", name, dict.fromkeys(fields))
+            raise unknown("action field in fixed_fields", name, fields)
 
 
 def _token_seconds(job: Job) -> float:
@@ -114,9 +124,15 @@ def _measured(job: Job) -> Survey:
         raise GymdeckError(f"No episode could be scored. {played[0].error}")
     # Where not even one episode could be afforded, the start of one still shows what a turn is like.
     episodes = [episode for episode in played if episode.reward is not None] or job.play(wander, entries[:1], None, 2)
-    fixed = config.fixed_fields if config.fixed_fields is not None else idle_fields(job, episodes)
-    encode = job.engine.policy.chat(config.thinking).encode
     turns = [turn for episode in episodes for turn in episode.turns]
+    mean_turns = len(turns) / len(episodes) if played else config.max_turns or 1
+    fixed, held = config.fixed_fields, dict[str, Any]()
+    if fixed is None:
+        fixed = idle_fields(job, episodes)
+        # The probe's episodes are a reset and one step.
+        held = held_text(job, fixed, *(2 * cost / (mean_turns + 1) for cost in costs))
+        fixed |= held
+    encode = job.engine.policy.chat(config.thinking).encode
     turn_tokens = fmean([len(encode(turn.step.observation + turn.reply.text)) for turn in turns[:64]] or [0])
     start_tokens = fmean(len(encode(episode.start.observation)) for episode in episodes)
     room = job.agent().max_context - len(encode(env.prompt)) - start_tokens - (config.max_new_tokens or 0)
@@ -126,7 +142,6 @@ def _measured(job: Job) -> Survey:
         history = choose_history(
             episodes, config.max_turns or 1, turn_tokens, room, config.preset == "quick", few_actions
         )
-    mean_turns = len(turns) / len(episodes) if played else config.max_turns or 1
     found = Survey(
         *costs,
         turns=mean_turns,
@@ -136,6 +151,7 @@ def _measured(job: Job) -> Survey:
         replies=promising_replies(episodes),
         history=history,
         fixed_fields=fixed,
+        held=list(held),
     )
     _log.info("A random episode takes %.3g s, %.3g turns and %d tokens", found.seconds, found.turns, found.tokens)
     return found

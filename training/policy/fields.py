@@ -23,6 +23,13 @@ def branches(schema: Schema) -> list[Schema]:
     return [leaf for branch in union if isinstance(branch, Mapping) for leaf in branches(branch)] if union else [schema]
 
 
+def fields_of(action_format: ActionFormat) -> tuple[dict[str, Any], set[str]]:
+    """The schema of each field that any alternative has, and the names that any requires."""
+    alternatives = branches(action_format.schema or {})
+    fields = {name: field for branch in alternatives for name, field in branch.get("properties", {}).items()}
+    return fields, {name for branch in alternatives for name in branch.get("required", ())}
+
+
 def with_fixed(schema: Schema, fixed: Mapping[str, Any] | None) -> dict[str, Any]:
     """`schema` in which each fixed field has its one value, or is gone if that value is None.
 
@@ -73,6 +80,14 @@ def values_of(field: Any) -> list[Any] | None:
     if kind == "integer":
         return list(range(math.ceil(low), int(high) + 1)) if high - low < _MAX_INTEGERS else None
     return [low, round((low + high) / 2, 6), high] if kind == "number" else None
+
+
+def shortest(field: Schema) -> Any:
+    """A value of the field that takes few tokens, or None if none is known."""
+    if field.get("type") == "string":
+        return "ok".ljust(field.get("minLength", 0), ".")[: field.get("maxLength")]
+    values = values_of(field) or ([1] if field.get("type") in ("number", "integer") else [None])
+    return values[-1]
 
 
 def list_actions(action_format: ActionFormat, fixed: Mapping[str, Any] | None) -> list[dict[str, Any]] | None:

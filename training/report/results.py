@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from training.report import failures, privacy
 from training.report.diagnose import diagnose_training, with_collapse
@@ -15,6 +16,7 @@ Agents = Mapping[str, Sequence[Record]]
 
 _TEST_SET = "@"
 """Joins an agent's phase to the name of a further held-out set."""
+_GROUPS_COMPARED = 2000
 
 
 def _records(run: Run, phase: str) -> list[Record]:
@@ -86,6 +88,19 @@ def caveats(agents: Agents, greedy: bool) -> Iterator[str]:
             yield f"{unknown} episodes ({name}) did not say whether they succeeded, and are not in the fix rate."
 
 
+def _met_in_training(run: Run, agents: Agents) -> Iterator[str]:
+    """Seeds of their own do not hold problems out where an environment draws them from a short list."""
+    groups = {(entry.step, entry.group): entry.offset for entry in run.episodes("grpo")}
+    rows = (run.episode(offset) for offset in islice(groups.values(), _GROUPS_COMPARED))
+    trained = {(row["problem"]["task"], row["start"]) for row in rows if row}
+    tested = [(row["problem"]["task"], row["start"]) for row in agents.get(TRAINED, ())]
+    if len(set(tested)) > 1 and (met := sum(start in trained for start in tested)):
+        yield (
+            f"At least {met} of the {len(tested)} test problems start exactly like a training problem. Unless they "
+            "differ unseen, their scores show what the model remembers, and not how it does on new problems."
+        )
+
+
 def _decoding(agents: Agents, greedy: bool, temperature: float) -> str:
     how = "decoded greedily" if greedy else f"sampled at temperature {temperature:g}"
     fewest, most = min(map(len, agents.values())), max(map(len, agents.values()))
@@ -104,6 +119,7 @@ def build(run: Run, agents: Agents, notices: bool = True) -> Results:
     def public(text: str) -> str:
         return privacy.hide_private(text, config)
 
+    doubts = (*(environment.get("caveats") or ()), *caveats(agents, config.eval_greedy), *_met_in_training(run, agents))
     results = Results(
         verdict="",
         environment=public(str(environment.get("name") or settings["env"])).replace(privacy.HIDDEN, "a server"),
@@ -114,9 +130,7 @@ def build(run: Run, agents: Agents, notices: bool = True) -> Results:
         },
         comparisons=comparisons(agents, config.eval_greedy),
         failures={key: failures.failure_groups(agents[key]) for key in MODELS if key in agents},
-        caveats=[
-            public(str(text)) for text in (*(environment.get("caveats") or ()), *caveats(agents, config.eval_greedy))
-        ],
+        caveats=[public(str(text)) for text in doubts],
         notices=[public(text) for text in run.notices.values() if notices],
         training_args=settings,
     )

@@ -15,6 +15,7 @@ from training.job.validation import Validator
 from training.policy.loading import Policy
 from training.rl.callbacks import Checkpoints, Diverged, GradientGuard, StepLog
 from training.rl.collector import Collector
+from training.rl.fitted_top import adapt_to_top_fit
 from training.rl.pacing import Pacing
 from training.rl.trl_bridge import EngineTrainer, Rollout
 from training.rl.trust_region import TrustRegion
@@ -84,6 +85,7 @@ def train(job: Job, allowance: Allowance, validator: Validator) -> None:
 
 def _take_steps(job: Job, pacing: Pacing, allowance: Allowance, resumed: Path | None) -> int:
     """Gives the last step that was taken."""
+    narrowing = adapt_to_top_fit(job)
     collector, guard = Collector(job), GradientGuard(job)
     trust = TrustRegion(job, collector)
     checkpoints = Checkpoints(job, collector, guard, trust, resumed)
@@ -95,7 +97,7 @@ def _take_steps(job: Job, pacing: Pacing, allowance: Allowance, resumed: Path | 
 
     trainer = EngineTrainer(job.engine, arguments, collect)
     # These come after TRL's own flow, and before the trackers, to whose log StepLog adds figures.
-    ours = [pacing, StepLog(job, collector, guard, pacing, trust), guard, trust, checkpoints]
+    ours = [*narrowing, pacing, StepLog(job, collector, guard, pacing, trust), guard, trust, checkpoints]
     trainer.callback_handler.callbacks[1:1] = ours
     trainer.remove_callback(PrinterCallback)
     try:

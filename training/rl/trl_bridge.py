@@ -8,7 +8,7 @@ and hang ranks that have unequal numbers of packs.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -165,9 +165,18 @@ class EngineTrainer(GRPOTrainer):
                 rows += rollout.rows
                 weights += own.split([len(row.choices) for row in rollout.rows])
         weights = [weight * self._reviews[id(row)].importance for row, weight in zip(rows, weights, strict=True)]
-        self._ranks.each(lambda: self._engine.backward(rows, weights, self.temperature))
+        self._ranks.each(lambda: self._engine.backward(*_merged(rows, weights), self.temperature))
         self._ranks.average_gradients(self._engine.policy.trainable)
         # The optimiser steps next, and nothing is sampled or scored before it does.
         self._engine.weights_changed()
         self._sampled_by_these_weights = False
         return loss
+
+
+def _merged(rows: Sequence[Tokens], weights: Sequence[Tensor]) -> tuple[list[Tokens], list[Tensor]]:
+    """Each distinct row once, with the sum of its weights. With no history, thousands of turns can be a few rows."""
+    merged: dict[object, tuple[Tokens, Tensor]] = {}
+    for row, weight in zip(rows, weights, strict=True):
+        key = row.ids, tuple((choice.position, choice.allowed) for choice in row.choices)
+        merged[key] = (merged[key][0], merged[key][1] + weight) if key in merged else (row, weight)
+    return [row for row, _ in merged.values()], [weight for _, weight in merged.values()]

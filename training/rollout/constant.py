@@ -26,7 +26,7 @@ class ConstantAgent:
 
 
 @dataclass(frozen=True)
-class _Rivals:
+class KeyedConstants:
     """Several constants in one batch, each known by its episodes' keys."""
 
     texts: Mapping[int, str]
@@ -66,7 +66,9 @@ def best_constant(
         seats = [
             (text, problem, key_of(text, used, number)) for text in rivals for number, problem in enumerate(chosen)
         ]
-        played = play(_Rivals({key: text for text, _, key in seats}), [(problem, key) for _, problem, key in seats])
+        played = play(
+            KeyedConstants({key: text for text, _, key in seats}), [(problem, key) for _, problem, key in seats]
+        )
         for (text, _, _), episode in zip(seats, played, strict=True):
             rewards[text] += [] if episode.reward is None else [episode.reward]
         rivals.sort(key=lambda text: -fmean(rewards[text] or [-math.inf]))

@@ -15,7 +15,7 @@ from envs.attempt import scripted_reply
 from envs.core import Episode, Problem, Reply, Script, Transcript, key_of
 from envs.errors import InvalidAction
 from training.job import Job
-from training.policy.fields import reply_with_fixed
+from training.policy.fields import list_actions, reply_with_fixed
 from training.rollout import Agent, ScriptedAgent
 from training.rollout.groups import comparable_rewards
 
@@ -81,6 +81,9 @@ class Explorer:
         """Where episodes are `cheap`, each problem gets several times the tries."""
         self._job, self._least_effort = job, _CHEAP_EFFORT if cheap else 1
         self._model = job.agent()
+        self._listed = list_actions(job.env.action_format, job.config.fixed_fields) is not None
+        self._one_visit = cheap and self._listed and job.env.seeding != "fixed"
+        """Whether a start that comes again is left as it is, so that the time goes to those that are new."""
         self._best: dict[str, Episode] = {}
         """By start, so that on a server with few problems the search goes on from where it got to."""
 
@@ -95,9 +98,10 @@ class Explorer:
             return reply_with_fixed(env.action_format, env.scripts["random"](seen, rng), job.config.fixed_fields)
 
         tried: list[list[Episode]] = [[] for _ in problems]
+        searching = list(range(len(problems)))
 
         def keys(round_: object, count: int) -> list[tuple[int, int]]:
-            draws = [(index, member) for index in range(len(problems)) for member in range(count)]
+            draws = [(index, member) for index in searching for member in range(count)]
             return [
                 (index, key_of(job.config.seed, "explore", step, problems[index], round_, member))
                 for index, member in draws
@@ -109,17 +113,23 @@ class Explorer:
                 if episode.reward is not None:
                     tried[index].append(episode)
 
-        play(ScriptedAgent(wander), keys("random", effort * _RANDOM_TRIES))
-        # Random text almost never works, so there the model is the only source; random JSON is as good and far cheaper.
-        if env.action_format.schema is None:
-            play(self._model, keys("model", 4))
-        else:
-            play(self._model, keys("model", 1)[:1])
+        play(ScriptedAgent(wander), keys("first", 1))
         if env.repeatable:
             # Equal starts can hide different problems, so an earlier best has to earn its reward again.
             starts = {index: group[0].start.observation for index, group in enumerate(tried) if group}
-            draws = [(index, key) for index, key in keys("again", 1) if starts.get(index) in self._best]
-            play(_Scripts({key: _following(self._best[starts[index]], wander) for index, key in draws}), draws)
+            earlier = {index: self._best[start] for index, start in starts.items() if start in self._best}
+            draws = [(index, key) for index, key in keys("again", 1) if index in earlier]
+            play(_Scripts({key: _following(earlier[index], wander) for index, key in draws}), draws)
+            for index, best in earlier.items():
+                tried[index].reverse()  # The earlier best wins a tie, so that a start's lessons agree.
+                if self._one_visit and tried[index][0].reward == best.reward:
+                    searching.remove(index)
+        play(ScriptedAgent(wander), keys("random", effort * _RANDOM_TRIES - 1))
+        # Random text almost never works, so there the model is the only source; random JSON is as good and far cheaper.
+        if env.action_format.schema is None:
+            play(self._model, keys("model", 4))
+        elif not self._listed:
+            play(self._model, keys("model", 1)[:1])
         for round_, count in enumerate(effort * _VARIATIONS if env.repeatable else ()):
             draws = [(index, key) for index, key in keys(round_, count) if tried[index]]
             scripts = {

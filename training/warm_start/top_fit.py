@@ -33,11 +33,14 @@ _FORMAT_EXAMPLES = 24
 """A token that is the same in every reply is fitted this many times, so that a reply is whole without the grammar."""
 _SMOOTHING = 0.02
 """The chance left to the other actions at a decision. A fit that is certain would leave GRPO nothing to compare."""
-_SHARE, _SHARE_IF_COMPLETE = 0.4, 0.75
-"""Of the warm start's allowance, for the forward passes. Where imitation has nothing to add, the fit gets more."""
+_SHARE = 0.85
+"""Of the warm start's allowance. An example costs the fit a third of what it costs imitation, and teaches it more."""
 _STAGES = (0.2, 0.5, 1.0)
 """The fit is made on this much of the lessons in turn, and each time gives a point of the validation curve."""
-_STEPS_AT_ONCE = 4
+_MOST_AT_ONCE, _SHARE_AT_ONCE = 4, 0.05
+"""Steps of lessons that share a forward pass, and the share of the allowance that they may take together."""
+_IDLE_STEPS = 4
+"""After this many steps with no new state, the teacher has no more."""
 
 
 def _adapter(job: Job) -> LoraLinear | None:
@@ -55,9 +58,9 @@ def can_fit_top(job: Job) -> bool:
 
 def fit_top(student: Student, teacher: Teacher, warm_start: Allowance) -> None:
     job = student.job
-    allowance = warm_start.part("top fit", _SHARE_IF_COMPLETE if teacher.complete else _SHARE)
+    allowance = warm_start.part("top fit", _SHARE)
     states, steps = TopFit(job, student.render), min(job.config.warm_start_steps, teacher.steps_a_pass or 10**9)
-    step, exhausted = 0, False
+    step = idle = 0
 
     def take(count: int) -> int:
         """Rank 0 holds the states of all ranks' lessons. Gives the number of new ones."""
@@ -69,10 +72,11 @@ def fit_top(student: Student, teacher: Teacher, warm_start: Allowance) -> None:
     for stage in _STAGES:
         added = 0
         with suppress(OutOfTime), job.within(allowance, 1.5):
-            while not exhausted and step < stage * steps and allowance.reading(step) < (stage if step else 1):
-                count = min(_STEPS_AT_ONCE if step else 1, math.ceil(stage * steps) - step)
+            while idle < _IDLE_STEPS and step < stage * steps and (used := allowance.reading(step)) < stage:
+                affordable = max(1, int(_SHARE_AT_ONCE * step / max(used, 1e-9)))
+                count = min(affordable, _MOST_AT_ONCE, math.ceil(stage * steps) - step)
                 new = take(count)
-                step, added, exhausted = step + count, added + new, not new and count == _STEPS_AT_ONCE
+                step, added, idle = step + count, added + new, 0 if new else idle + count
         if added:
             loss, matrices = job.ranks.first(partial(states.fit, teacher.complete and step >= steps))
             states.install(*matrices)
@@ -82,9 +86,8 @@ def fit_top(student: Student, teacher: Teacher, warm_start: Allowance) -> None:
                 break
     student.point = student.validator.settle(student.point, quietly=True)
     covered = teacher.complete and step >= (teacher.steps_a_pass or 0)
-    student.finished = (
-        student.fitted and bool(job.config.minutes) and (covered or bool(student.point and student.point.mastered))
-    )
+    is_mastered, has_no_time = bool(student.point and student.point.mastered), allowance.reading("end") > 0.8
+    student.finished = student.fitted and bool(job.config.minutes) and (covered or is_mastered or has_no_time)
 
 
 class TopFit:

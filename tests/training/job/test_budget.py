@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.training.running import prepared, rows, weights
 from tests.training.toys import Corridor, Wager, using
@@ -52,6 +53,16 @@ def test_grpo_gets_a_quarter_of_the_training_time_and_its_rate_decays_by_the_clo
     (warm_start, *_), (grpo_start, _, grpo_seconds, _) = given["warm start"], given["grpo"]
     assert grpo_seconds >= (grpo_start - warm_start) / 3
     assert len(run.steps()) < run.config.steps and run.steps()[-1].learning_rate < 0.4 * run.config.learning_rate
+
+
+def test_after_a_top_fit_grpo_trains_that_layers_second_matrix_alone(ten_minutes):
+    run, _ = ten_minutes
+    before, after = (
+        load_file(folder / "adapter_model.safetensors")
+        for folder in (run.path / "warm_start", [*run.checkpoints.values()][-1])
+    )
+    (changed,) = (name for name in before if not before[name].equal(after[name]))
+    assert "layers.1.mlp.down_proj.lora_B" in changed and f"{run.config.learning_rate:g}" in run.notices["top_only"]
 
 
 def test_the_search_sees_training_problems_only(ten_minutes):

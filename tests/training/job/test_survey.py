@@ -4,7 +4,7 @@ from envs import registry
 from envs.core import Episode, Problem, Reply, Step, Turn
 from envs.errors import BadInput
 from tests.training.running import train
-from tests.training.toys import Ticket, using
+from tests.training.toys import Form, Ticket, always, using
 from training.config.settings import WHOLE_HISTORY
 from training.job.history import choose_history
 from training.rollout import ScriptedAgent, play
@@ -53,6 +53,24 @@ def test_only_a_remark_that_earns_nothing_is_fixed(tiny_model, tmp_path, monkeyp
     assert train(tmp_path / "none", tiny_model, **env, steps=0, fixed_fields={}).config.fixed_fields == {}
     with pytest.raises(BadInput, match="Did you mean 'reasoning'"):
         train(tmp_path / "wrong", tiny_model, **env, steps=0, fixed_fields={"reasonin": "x"})
+
+
+@pytest.mark.parametrize(
+    ("attributes", "settings", "expected"),
+    [
+        ({}, {}, {"words": None}),
+        ({"needs_words": True}, {}, {"words": "ok"}),
+        ({"words_are_the_answer": True}, {}, {}),
+        ({"scripts": {"expert": always("a")}}, {}, {}),
+        ({}, {"minutes": "none"}, {}),
+    ],
+)
+def test_free_text_is_held_only_beside_choices_that_pay_in_a_short_run_with_no_teacher(
+    tiny_model, tmp_path, monkeypatch, attributes, settings, expected
+):
+    run = train(tmp_path, tiny_model, **using(monkeypatch, Form(**attributes)), steps=0, **{"minutes": 10} | settings)
+    assert run.config.fixed_fields == expected
+    assert ("Any reward for that text is given up" in run.notices.get("fixed_fields", "")) == bool(expected)
 
 
 def test_the_best_constant_is_the_one_that_trying_them_all_finds():

@@ -46,7 +46,7 @@ def whole_run(path, problems=64, steps=40, **settings):
     for step in range(1, 21):
         writer.add_warm_start(WarmStartRow(step=step, source="expert", loss=3 / step, seconds=5))
     for step in range(1, steps + 1):
-        group = [episode(step, rng.random() < 0.4 + 0.45 * step / steps) for _ in range(8)]
+        group = [episode(step, rng.random() < 0.4 + 0.45 * step / steps, start=f"Drill {step}") for _ in range(8)]
         writer.add_episodes("grpo", step, [(0, played) for played in group])
         reward, fix_rate = (sum(getattr(played, name) for played in group) / 8 for name in ("reward", "fixed"))
         more = {"level": step // 25, "flat_groups": rng.random() / 2, "entropy": 1 / step, "grad_norm": rng.random()}

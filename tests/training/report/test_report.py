@@ -121,6 +121,15 @@ def test_one_problem_played_many_times_is_called_that(tmp_path, greedy, problems
     assert "about that one problem" in text and ("greedily" in text) == greedy
 
 
+@pytest.mark.parametrize(("trained_on", "met"), [(range(6, 30), 4), (range(10, 30), 0)])
+def test_test_problems_that_training_also_met_are_counted(tmp_path, trained_on, met):
+    writer = empty_run(tmp_path)
+    writer.add_episodes("grpo", 1, [(index, episode(index, True)) for index in trained_on])
+    score(writer, "trained_model", [episode(index, True) for index in range(10)])
+    said = [caveat.partition(" test problems start")[0] for caveat in written(writer)[0]["caveats"]]
+    assert said == ([f"At least {met} of the 10"] if met else [])
+
+
 def test_caveats_notices_and_diagnoses_are_shown_without_the_servers_address(tmp_path):
     writer = empty_run(tmp_path, env="https://tunnel.example.test/x", env_options={"reset_args": {"a": "ws://b.test"}})
     writer.write_json("environment.json", {"name": "server", "caveats": ["tunnel.example.test holds nothing out."]})

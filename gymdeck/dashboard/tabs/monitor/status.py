@@ -29,7 +29,7 @@ _LABELS = {
 _RECENT_STEPS = 10
 _LOG_BYTES = 12_000
 
-_CHOICES = ("warm_start", "warm_start_data", "history", "fixed_fields", "levels")
+_CHOICES = ("warm_start", "warm_start_data", "history", "fixed_fields", "top_only", "levels")
 """These notices say what the run chose, and are no warnings."""
 
 
