@@ -30,6 +30,11 @@ def score_baselines(job: Job, found: Survey, name: str, share: float, most: int)
         score(job, found, f"baseline:{key}", allowance, agent, most)
 
 
+def constant_found(job: Job) -> str | None:
+    """The best constant reply, if the baselines have been scored and there is one."""
+    return job.budget.decide("constant", str) if job.budget.has_decided("constant") else None
+
+
 def _find_constant(job: Job, found: Survey) -> str | None:
     """This runs on rank 0 alone."""
     config, env, budget = job.config, job.env, job.budget

@@ -92,7 +92,7 @@ def _why_skipped(job: Job, found: Survey, source: str, allowance: Allowance, sta
     if start and start.mastered:
         return "The model already solves the validation problems, so it needs no warm start."
     if source in ("explore", "borrow") and not config.from_run and needs_no_warm_start(job, start):
-        return "The model already beats random play, so it needs no warm start."
+        return "The model already beats random play and the best constant action, so it needs no warm start."
     return None
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from envs.core import Episode, Problem, key_of
+from envs.core import Agent, Episode, Problem, key_of
 from training.job import Job
+from training.job.baselines import constant_found
 from training.job.validation import Point
 from training.report.statistics import paired
 from training.rollout import ScriptedAgent
+from training.rollout.constant import ConstantAgent
 from training.rollout.groups import is_flat, mean
 from training.rollout.problems import balanced_problems, evaluation_problems, first_problem
 
@@ -17,18 +19,26 @@ _GROUPS, _GROUP_SIZE = 8, 4
 
 
 def needs_no_warm_start(job: Job, point: Point | None) -> bool:
-    """Whether the model of this validation point beats random play and often succeeds."""
+    """Whether the model of this validation point beats blind play and often succeeds."""
     config = job.config
     if point is None or (point.fix_rate is not None and point.fix_rate < _LEAST_FIX_RATE):
         return False
     entries = evaluation_problems(
         job.env, "validation", config.levels, config.task, len(point.rewards), config.seed, mixed=True
     )
-    return _beats_random(job, entries, point.rewards)
+    return _beats_blind_play(job, entries, point.rewards)
 
 
-def _beats_random(job: Job, entries: Sequence[tuple[Problem, int]], rewards: Sequence[float | None]) -> bool:
-    chance = [episode.reward for episode in job.play_shared(ScriptedAgent(job.env.scripts["random"]), entries)]
+def _beats_blind_play(job: Job, entries: Sequence[tuple[Problem, int]], rewards: Sequence[float | None]) -> bool:
+    """Random play is not enough, since any valid reply beats it where it often breaks a rule."""
+    rivals: list[Agent] = [ScriptedAgent(job.env.scripts["random"])]
+    if text := constant_found(job):
+        rivals.append(ConstantAgent(text))
+    return all(_beats(job, rival, entries, rewards) for rival in rivals)
+
+
+def _beats(job: Job, rival: Agent, entries: Sequence[tuple[Problem, int]], rewards: Sequence[float | None]) -> bool:
+    chance = [episode.reward for episode in job.play_shared(rival, entries)]
     pairs = [
         (by_chance, own)
         for by_chance, own in zip(chance, rewards, strict=True)
@@ -62,7 +72,7 @@ def _why_no_signal(job: Job) -> str | None:
         varied, played = varied or not flat, played + group
     # Where success is unknown, a model that has mastered the task has flat groups too, and needs no other warm start.
     entries, rewards = [(episode.problem, episode.key) for episode in played], [episode.reward for episode in played]
-    if all(episode.fixed is None for episode in played) and _beats_random(job, entries, rewards):
+    if all(episode.fixed is None for episode in played) and _beats_blind_play(job, entries, rewards):
         return None
     tried = f"In {_GROUPS} trial groups of {_GROUP_SIZE} episodes"
     return f"{tried} the model never succeeded" if varied else f"{tried}, no episode did better than another"

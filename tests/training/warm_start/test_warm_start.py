@@ -43,6 +43,20 @@ def test_auto_skips_the_warm_start_for_a_model_that_already_has_signal(explored,
     assert not run.warm_start() and not run.results.get("warm_start_model")
 
 
+LOPSIDED = """
+
+class Lopsided(Sides):
+    def step(self, action):
+        return {"observation": "", "reward": (action["pick"] == self.side) + (action["pick"] == "right"), "done": True}
+"""
+
+
+def test_auto_keeps_the_warm_start_for_a_model_that_beats_random_play_and_not_the_best_constant(explored, tmp_path):
+    env = sides(tmp_path, LOPSIDED).replace(":Sides", ":Lopsided")
+    run = train(tmp_path / "run", str(explored.adapter), env=env, eval_greedy=True, **LEARN | {"eval_episodes": 160})
+    assert "warm_start_skipped" not in run.notices and run.warm_start()
+
+
 @pytest.mark.parametrize("source", ["sft", "dpo"])
 def test_a_file_of_examples_is_learned(tiny_model, tmp_path, source):
     pairs = [
