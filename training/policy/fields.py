@@ -59,7 +59,10 @@ def reply_with_fixed(action_format: ActionFormat, reply: str, fixed: Mapping[str
         return reply
     if not fixed or not isinstance(action, dict):
         return reply
-    values = {name: fixed.get(name, value) for name, value in action.items() if fixed.get(name, True) is not None}
+    # The grammar requires a fixed field even where the schema does not, and keeps to the schema's order.
+    listed = [name for name in (action_format.schema or {}).get("properties", ()) if name in action or name in fixed]
+    kept = (name for name in (*listed, *action) if fixed.get(name, True) is not None)
+    values = {name: fixed[name] if name in fixed else action[name] for name in kept}
     return action_format.render(values)
 
 

@@ -25,9 +25,7 @@ def _sentences(results: Results) -> Iterator[str]:
         by_reward = rows.get((before, after, "total_reward"))
         if by_reward and (before != WARM or results.training.grpo_steps):
             judged.append(row := rows.get((before, after, metric), by_reward))
-            yield f"{_claim(row)}: {_evidence(row)}."
-            if by_reward.verdict in _DECIDED and by_reward.verdict != row.verdict:
-                yield f"By reward it is {by_reward.verdict} ({markdown.change(by_reward)[0]})."
+            yield from _comparison(row, by_reward)
     if judged and (fewest := min(row.problems for row in judged)) < _FEW_PROBLEMS:
         yield f"Little was measured: as few as {fewest} problem{'s' * (fewest != 1)} in a comparison."
     if not trained:
@@ -43,6 +41,17 @@ def _sentences(results: Results) -> Iterator[str]:
     for group in results.failures.get(TRAINED, ()):
         if group.code == DESTROYED:
             yield f"It destroyed something in {group.count} of {trained[ALL].episodes} test episodes."
+
+
+def _comparison(row: Comparison, by_reward: Comparison) -> Iterator[str]:
+    """The main metric leads, unless only the reward can tell the two agents apart."""
+    if by_reward.verdict in _DECIDED and row.verdict not in _DECIDED:
+        yield f"{_claim(by_reward)}: {_evidence(by_reward)}."
+        yield f"Its {markdown.metric_name(row.metric)} shows no clear difference ({markdown.change(row)[0]})."
+        return
+    yield f"{_claim(row)}: {_evidence(row)}."
+    if by_reward.verdict in _DECIDED and by_reward.verdict != row.verdict:
+        yield f"By reward it is {by_reward.verdict} ({markdown.change(by_reward)[0]})."
 
 
 def _claim(row: Comparison) -> str:

@@ -1,14 +1,15 @@
 """Demonstrations where there is no expert: try several things on a problem, and keep the best.
 
-Random actions come first. Then the best episode so far is varied (turns dropped, an action or one field of it
-changed), which costs no model time and soon beats anything random. The model's own samples compete as well.
+Random actions come first. Then the best episode so far has its choices swept, and is varied: turns are dropped, or an
+action or one field of it is changed. That costs no model time. The model's own samples compete as well.
 """
 
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from envs.actions import ActionFormat
 from envs.attempt import scripted_reply
@@ -18,6 +19,7 @@ from training.job import Job
 from training.policy.fields import list_actions, reply_with_fixed
 from training.rollout import Agent, ScriptedAgent
 from training.rollout.groups import comparable_rewards
+from training.warm_start.sweep import Sweep
 
 _RANDOM_TRIES = 6
 _VARIATIONS = (4, 4)
@@ -35,8 +37,7 @@ class _Scripts:
         return [scripted_reply(self.scripts[episode.key], episode) for episode in episodes]
 
 
-def _following(parent: Episode, wander: Script) -> Script:
-    plan = parent.transcript.replies
+def _following(plan: Sequence[str], wander: Script) -> Script:
     return lambda seen, rng: plan[len(seen.replies)] if len(seen.replies) < len(plan) else wander(seen, rng)
 
 
@@ -82,8 +83,7 @@ class Explorer:
         self._job, self._least_effort = job, _CHEAP_EFFORT if cheap else 1
         self._model = job.agent()
         self._listed = list_actions(job.env.action_format, job.config.fixed_fields) is not None
-        self._one_visit = cheap and self._listed and job.env.seeding != "fixed"
-        """Whether a start that comes again is left as it is, so that the time goes to those that are new."""
+        self._sweep = Sweep(job.env.action_format, job.config.fixed_fields)
         self._best: dict[str, Episode] = {}
         """By start, so that on a server with few problems the search goes on from where it got to."""
 
@@ -98,38 +98,46 @@ class Explorer:
             return reply_with_fixed(env.action_format, env.scripts["random"](seen, rng), job.config.fixed_fields)
 
         tried: list[list[Episode]] = [[] for _ in problems]
-        searching = list(range(len(problems)))
 
         def keys(round_: object, count: int) -> list[tuple[int, int]]:
-            draws = [(index, member) for index in searching for member in range(count)]
+            draws = [(index, member) for index in range(len(problems)) for member in range(count)]
             return [
                 (index, key_of(job.config.seed, "explore", step, problems[index], round_, member))
                 for index, member in draws
             ]
 
-        def play(agent: Agent, draws: list[tuple[int, int]]) -> None:
+        def play(agent: Agent, draws: list[tuple[int, int]], wins_ties: bool = False) -> list[Episode]:
             episodes = job.play(agent, [(problems[index], key) for index, key in draws])
             for (index, _), episode in zip(draws, episodes, strict=True):
                 if episode.reward is not None:
-                    tried[index].append(episode)
+                    tried[index].insert(0 if wins_ties else len(tried[index]), episode)
+            return episodes
 
-        play(ScriptedAgent(wander), keys("first", 1))
-        if env.repeatable:
-            # Equal starts can hide different problems, so an earlier best has to earn its reward again.
-            starts = {index: group[0].start.observation for index, group in enumerate(tried) if group}
-            earlier = {index: self._best[start] for index, start in starts.items() if start in self._best}
-            draws = [(index, key) for index, key in keys("again", 1) if index in earlier]
-            play(_Scripts({key: _following(earlier[index], wander) for index, key in draws}), draws)
-            for index, best in earlier.items():
-                tried[index].reverse()  # The earlier best wins a tie, so that a start's lessons agree.
-                if self._one_visit and tried[index][0].reward == best.reward:
-                    searching.remove(index)
-        play(ScriptedAgent(wander), keys("random", effort * _RANDOM_TRIES - 1))
+        def follow(round_: str, plans: Mapping[int, Sequence[Sequence[str]]], wins_ties: bool = False) -> list[Episode]:
+            """Plays the plans of each problem. They all have equally many."""
+            count = max(map(len, plans.values()), default=0)
+            draws = [(index, key) for index, key in keys(round_, count) if index in plans]
+            scripts = [_following(plan, wander) for own in plans.values() for plan in own]
+            return play(_Scripts(dict(zip((key for _, key in draws), scripts, strict=True))), draws, wins_ties)
+
+        play(ScriptedAgent(wander), keys("random", effort * _RANDOM_TRIES))
         # Random text almost never works, so there the model is the only source; random JSON is as good and far cheaper.
         if env.action_format.schema is None:
             play(self._model, keys("model", 4))
         elif not self._listed:
             play(self._model, keys("model", 1)[:1])
+        if env.repeatable:
+            leaders = {index: max(group, key=_merit) for index, group in enumerate(tried) if group}
+            if size := len(self._sweep.trials):
+                played = iter(follow("sweep", {index: self._sweep.plans(best) for index, best in leaders.items()}))
+                swept = {
+                    index: [self._sweep.combined(best, [*islice(played, size)])] for index, best in leaders.items()
+                }
+                follow("swept", swept, wins_ties=True)
+            # Equal starts can hide different problems, so an earlier best has to earn its reward again.
+            earlier = {index: self._best.get(best.start.observation) for index, best in leaders.items()}
+            again = {index: [best.transcript.replies] for index, best in earlier.items() if best}
+            follow("again", again, wins_ties=True)
         for round_, count in enumerate(effort * _VARIATIONS if env.repeatable else ()):
             draws = [(index, key) for index, key in keys(round_, count) if tried[index]]
             scripts = {

@@ -89,6 +89,15 @@ def test_pairs_follow_the_problem_and_drop_where_either_side_is_unscored(tmp_pat
     assert "Outages took 1 of 30" in text and "fixed no test problem" in results["verdict"]
 
 
+def test_a_clear_gain_in_reward_is_not_called_no_better_because_few_episodes_succeed(tmp_path):
+    writer = empty_run(tmp_path)
+    score(writer, "baseline:constant", [episode(index, False, 0.1 * (index % 3)) for index in range(30)])
+    score(writer, "trained_model", [episode(index, index == 0, 2.0) for index in range(30)])
+    verdict = written(writer)[0]["verdict"]
+    assert verdict.startswith("It is better than the best constant action: reward is 2.00 against 0.10")
+    assert "Its fix rate shows no clear difference (+3.3 points)" in verdict and "no better" not in verdict
+
+
 def test_unknown_success_is_null_and_has_no_chart(tmp_path):
     writer = empty_run(tmp_path)
     writer.add_step(StepRow(step=1, reward=0.5, seconds=1))
