@@ -18,7 +18,7 @@ from training.data.chats import chat_rows
 from training.data.pairs import pairs_from_run
 from training.publish.card import write_card, write_section
 from training.publish.child import Interrupt, run_script
-from training.publish.weights import weights_of
+from training.publish.weights import weights_to_publish
 from training.report import privacy
 from training.runs import EpisodeEntry, Run, files
 from training.runs.weights import find_weights
@@ -51,7 +51,7 @@ def available(run: Run) -> list[str]:
 
 
 def _model(run: Run, merged: bool, draft: Path, target: Path, interrupt: Interrupt) -> None:
-    weights = weights_of(run)
+    weights = weights_to_publish(run)
     if merged and weights.is_adapter:
         _merge(weights.folder, draft, run.config.precision, interrupt)
     else:

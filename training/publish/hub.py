@@ -15,7 +15,7 @@ from training import hub_client
 from training.policy.adapter_files import CONFIG as ADAPTER_CONFIG
 from training.publish.card import write_card
 from training.publish.child import Interrupt, run_script
-from training.publish.weights import Weights, weights_of
+from training.publish.weights import Weights, weights_to_publish
 from training.report.privacy import without_folder
 from training.runs import Run, files
 
@@ -140,7 +140,7 @@ def push(run_path: str | Path, repo: str, private: bool = True, interrupt: Inter
     run, repo = Run(run_path), _named(repo)
     if run.damage:
         raise BadInput(run.damage)
-    weights = weights_of(run)
+    weights = weights_to_publish(run)
     with hub_client.connect(f"push to {repo}") as api:
         repo, held = _admit(api, repo, private)
     if ("config.json" if weights.is_adapter else ADAPTER_CONFIG) in held:

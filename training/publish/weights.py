@@ -33,7 +33,7 @@ class Weights:
         return sorted(path for path in self.folder.iterdir() if _MODEL_FILE.fullmatch(path.name))
 
 
-def weights_of(run: Run) -> Weights:
+def weights_to_publish(run: Run) -> Weights:
     saved = require_weights(run)
     base = adapter_base(saved.folder) if holds_adapter(saved.folder) else None
     return Weights(saved.folder, base or run.config.model, None if saved.stage == "final" else saved.label)
