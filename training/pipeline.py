@@ -12,6 +12,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 import transformers
 
@@ -20,7 +21,7 @@ from envs.errors import GymdeckError
 from training import preflight, publish, rehearsal
 from training.config import warm_start_seconds
 from training.config.resolve import changed, resolve
-from training.job import Job, validation
+from training.job import Job
 from training.job.base_model import score_base_model
 from training.job.baselines import score_baselines
 from training.job.budget import Budget
@@ -140,7 +141,9 @@ class _Phases:
     def _test(self, key: str, share: float, most: int | None = None, seed_offset: int = 0) -> None:
         job = self._job
         if job.config.eval_episodes:
-            score(job, self._survey, key, allowance_for_test(job, key, share), most=most, seed_offset=seed_offset)
+            # What the model's own episodes have taken is a better guide than what random play suggests.
+            found = replace(self._survey, seconds=self._validator.seconds_an_episode(), token_seconds=0.0)
+            score(job, found, key, allowance_for_test(job, key, share), most=most, seed_offset=seed_offset)
             write_report(job)
 
     def _baselines(self) -> None:
@@ -166,7 +169,7 @@ class _Phases:
         )
         if config.warm_start_steps or first_weights(job.env, config, self._writer.path, of_warm_start=True):
             # Its last validation point and its test come after its allowance.
-            its_own = validation.SHARE * bool(config.eval_episodes) + self._share_for_a_test() * bool(config.steps)
+            its_own = self._validator.share_for_a_point() + self._share_for_a_test() * bool(config.steps)
             keeping = self._share_for_the_end() + its_own
             share = _WARM_START if config.steps else 1.0
             allowance = job.budget.rest("warm start", share, keeping, warm_start_seconds(config))
@@ -211,7 +214,8 @@ class _Phases:
     def _share_for_the_end(self) -> float:
         job = self._job
         further = share_for_test(job, _FURTHER_TEST) * len(job.env.test_sets)
-        return self._share_for_a_test() + (validation.SHARE + _BASELINES + further) * bool(job.config.eval_episodes)
+        the_rest = (_BASELINES + further) * bool(job.config.eval_episodes)
+        return self._share_for_a_test() + self._validator.share_for_a_point() + the_rest
 
 
 def _push(writer: RunWriter, repo: str) -> None:

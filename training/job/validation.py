@@ -31,6 +31,8 @@ _CLEARLY = 1.5
 _LATEST_FIRST = ("warm_start", "base_model")
 _MASTERED = 0.95
 _COUNT = "validation problems"
+START = "the start"
+"""The label of the weights from before any training."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,12 @@ class Validator:
         return next(
             (budget.decide(name, float) for name in names if budget.has_decided(name)), self._found.model_seconds()
         )
+
+    def share_for_a_point(self) -> float:
+        """Its usual share of the budget, or what its problems have been seen to take if that is more."""
+        budget = self._job.budget
+        count = budget.decide(_COUNT, int) if budget.has_decided(_COUNT) else _ENOUGH
+        return min(max(SHARE, count * self.seconds_an_episode() / budget.seconds), 4 * SHARE) if self._wanted else 0.0
 
     def measure(self, phase: Phase, step: int) -> Point | None:
         """Adds a point for the weights as they are, and saves them if they are the best so far."""
@@ -125,7 +133,7 @@ class Validator:
         )
         job.writer.add_validation(row)
         labels = {"warm_start": f"warm-start step {step}", "grpo": f"GRPO step {step}"}
-        point = Point(labels[phase] if step else "the start", [episode.reward for episode in episodes], row.fix_rate)
+        point = Point(labels[phase] if step else START, [episode.reward for episode in episodes], row.fix_rate)
         if (best := self.best()) is None or point.lead_over(best)[0] >= 0:
             self._save(point)
         return point

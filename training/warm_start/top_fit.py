@@ -24,6 +24,7 @@ from envs.core import Transcript
 from envs.tokens import Tokens
 from training.job import Job
 from training.job.budget import Allowance, OutOfTime
+from training.job.validation import START
 from training.policy.fields import list_actions
 from training.warm_start.lessons import Lesson, Renderer, Teacher
 from training.warm_start.low_rank_fit import low_rank_fit
@@ -85,9 +86,9 @@ def fit_top(student: Student, teacher: Teacher, warm_start: Allowance) -> None:
             if job.config.minutes and student.point and student.point.mastered and stage > _STAGES[0]:
                 break
     student.point = student.validator.settle(student.point, quietly=True)
-    covered = teacher.complete and step >= (teacher.steps_a_pass or 0)
-    is_mastered, has_no_time = bool(student.point and student.point.mastered), allowance.reading("end") > 0.8
-    student.finished = student.fitted and bool(job.config.minutes) and (covered or is_mastered or has_no_time)
+    student.fitted &= not (student.point and student.point.label == START)
+    # At the rate that a fitted layer can bear, minutes of imitation change next to nothing.
+    student.finished = student.fitted and bool(job.config.minutes)
 
 
 class TopFit:
