@@ -49,7 +49,7 @@ _BEST_KNOWN = {
     "taxi": ("gym:Taxi-v4", 7.9),  # The optimal policy.
     "table": (_TABLE, 1.0),
 }
-_LEAST_PROBLEMS, _SYSADMIN_PROBLEMS = 60, 200
+_LEAST_PROBLEMS, _BUILT_IN_PROBLEMS, _SYSADMIN_PROBLEMS = 60, 120, 200
 
 Record = dict[str, Any]
 
@@ -83,12 +83,12 @@ def records(run: Run, agent: str) -> list[Record]:
     return [record for entry in run.episodes(agent) if (record := run.episode(entry.offset))]
 
 
-def tested(run: Run, env: Environment) -> list[Record]:
+def tested(run: Run, env: Environment, least: int = _LEAST_PROBLEMS) -> list[Record]:
     """The trained model's test episodes. If the run had time for only a few, more are played now, in the same way."""
     played, kept = records(run, "trained_model"), run.path / ".scores.json"
-    if len(played) < _LEAST_PROBLEMS:
+    if len(played) < least:
         if not kept.exists():
-            request = Request([str(run.path)], _LEAST_PROBLEMS, baselines=False)
+            request = Request([str(run.path)], least, baselines=False)
             kept.write_text(json.dumps([episode.record() for episode in evaluate(env, request).played[str(run.path)]]))
         played = [record | {"group": number} for number, record in enumerate(json.loads(kept.read_text()))]
     return [record for record in played if record["reward"] is not None]
@@ -150,7 +150,7 @@ def payments(out: Path) -> list[bool]:
 def built_in(out: Path, name: str) -> list[bool]:
     run, met = trained(out / name, env=name)
     with closing(registry.load(name, run.config.env_options)) as env:
-        played = tested(run, env)
+        played = tested(run, env, _BUILT_IN_PROBLEMS)
         own = [record["reward"] for record in played]
         chance = rewards_of(rollout.ScriptedAgent(env.scripts["random"]), env, run, played)
         return [*met, above("random", chance, own), above("the best constant", best_constant(env, run, played), own)]

@@ -215,7 +215,12 @@ class _Phases:
         job = self._job
         further = share_for_test(job, _FURTHER_TEST) * len(job.env.test_sets)
         the_rest = (_BASELINES + further) * bool(job.config.eval_episodes)
-        return self._share_for_a_test() + self._validator.share_for_a_point() + the_rest
+        test = self._share_for_a_test()
+        if job.config.fit_to_minutes and job.ranks.first(lambda: self._writer.completed("warm_start")):
+            # The last test has the warm start's problems, which may be too few to need its whole share.
+            seconds = scored_count(job, "warm_start_model") * self._validator.seconds_an_episode()
+            test = min(test, 1.3 * seconds / job.budget.seconds) or test
+        return test + self._validator.share_for_a_point() + the_rest
 
 
 def _push(writer: RunWriter, repo: str) -> None:

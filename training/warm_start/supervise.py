@@ -27,8 +27,8 @@ _MOST_PASSES = 4
 """Under a time limit, a finite set of examples is gone through at most this many times."""
 _TOKENS_A_STEP = 3000
 """Under a time limit, a step takes no more than this of long episodes, so that there are enough steps."""
-_RATE_AFTER_FIT = 0.005
-"""A fitted top layer magnifies changes below it, so imitation then takes only this share of its rate."""
+_RATE_AFTER_FIT = 0.2
+"""A fitted top layer is sensitive to changes below it, so imitation then takes this share of its rate."""
 _SHARE_FOR_REFERENCE = 0.2
 
 

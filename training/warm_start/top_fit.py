@@ -40,6 +40,8 @@ _STAGES = (0.2, 0.5, 1.0)
 """The fit is made on this much of the lessons in turn, and each time gives a point of the validation curve."""
 _MOST_AT_ONCE, _SHARE_AT_ONCE = 4, 0.05
 """Steps of lessons that share a forward pass, and the share of the allowance that they may take together."""
+_ROOM_TO_IMITATE = 60
+"""Imitation undoes a fit before it surpasses it, so it needs the time that this many of the fit's steps take."""
 _IDLE_STEPS = 4
 """After this many steps with no new state, the teacher has no more."""
 
@@ -87,8 +89,10 @@ def fit_top(student: Student, teacher: Teacher, warm_start: Allowance) -> None:
                 break
     student.point = student.validator.settle(student.point, quietly=True)
     student.fitted &= not (student.point and student.point.label == START)
-    # At the rate that a fitted layer can bear, minutes of imitation change next to nothing.
-    student.finished = student.fitted and bool(job.config.minutes)
+    covered, used = teacher.complete and step >= (teacher.steps_a_pass or 0), allowance.reading("end")
+    is_mastered = bool(student.point and student.point.mastered)
+    has_no_time = used * (1 + _ROOM_TO_IMITATE / max(1, step)) > 1 / _SHARE
+    student.finished = student.fitted and bool(job.config.minutes) and (covered or is_mastered or has_no_time)
 
 
 class TopFit:

@@ -26,7 +26,11 @@ class Memory:
         return bool(self._decoder.trained_layers())
 
     def forget(self) -> None:
+        was_used = self.cache.capacity > 0
         self.cache, self._layers = self._decoder.new_cache(), None
+        if was_used and not self._decoder.accelerated:
+            # The next cache would touch other pages than this one did, and the process would grow with every step.
+            return_freed_memory()
         if self.kept:
             self.kept.keep(set())
 

@@ -31,7 +31,7 @@ def _uses_onednn() -> bool:
 
 
 def return_freed_memory() -> None:
-    """Weights are loaded by other threads, and glibc neither lends what they held to this one nor gives it back."""
+    """glibc keeps the pages of freed blocks, also those that other threads held while they loaded the weights."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
