@@ -10,6 +10,7 @@ from training.job.job import Job
 from training.job.survey import Survey
 from training.job.testing import allowance_for_test, entries_for_test, score, write_report
 from training.job.validation import Validator
+from training.policy.fields import list_actions
 
 _LEAST_BATCH, _ONE_BATCH = 20, 48
 _OVERRUN = 4.0
@@ -26,7 +27,8 @@ def score_base_model(job: Job, found: Survey, validator: Validator, share: float
     if not validator.affordable:
         advice = "Raise minutes or max_requests, or lower max_turns."
         job.writer.notice("no_validation", f"Episodes cost too much for a validation curve to fit the budget. {advice}")
-    if job.env.action_format.schema is not None or count >= _ONE_BATCH or not validator.affordable:
+    is_brief = list_actions(job.env.action_format, job.config.fixed_fields) is not None
+    if is_brief or count >= _ONE_BATCH or not validator.affordable:
         score(job, found, "base_model", allowance_for_test(job, "base_model", share))
         validator.first_point("base_model")
     elif not validator.has_first_point("base_model"):

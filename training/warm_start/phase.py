@@ -75,7 +75,7 @@ def warm_start(job: Job, found: Survey, validator: Validator, allowance: Allowan
     if source != "dpo" and config.warm_start_steps >= WORTH_A_TRIAL and can_fit_top(job):
         fit_top(student, teacher, allowance)
     if not student.finished:
-        supervise(student, teacher, allowance.part("imitation", 1.0))
+        supervise(student, teacher, allowance.part("imitation", 1.0), found.token_seconds)
     validator.settle(student.point)
     return student.trained
 

@@ -27,6 +27,10 @@ _MOST_PASSES = 4
 """Under a time limit, a finite set of examples is gone through at most this many times."""
 _TOKENS_A_STEP = 3000
 """Under a time limit, a step takes no more than this of long episodes, so that there are enough steps."""
+_FEWEST_TOKENS_A_STEP, _ENOUGH_STEPS = 500, 40
+"""An expert's examples are free, so a step takes even fewer where the allowance would not hold this many steps."""
+_WITH_BACKWARD = 3
+"""A token that is trained on costs this many times one that is only read."""
 _RATE_AFTER_FIT = 0.2
 """A fitted top layer is sensitive to changes below it, so imitation then takes this share of its rate."""
 _SHARE_FOR_REFERENCE = 0.2
@@ -42,7 +46,7 @@ class _Gradient(NamedTuple):
 _Objective = Callable[[int, list[Tokens], list[float]], _Gradient]
 
 
-def supervise(student: Student, teacher: Teacher, allowance: Allowance) -> None:
+def supervise(student: Student, teacher: Teacher, allowance: Allowance, token_seconds: float) -> None:
     """Trains the whole adapter on the teacher's lessons, until the steps, the allowance or the gains run out."""
     job, config, first = student.job, student.job.config, student.step
     steps = config.warm_start_steps - first
@@ -52,7 +56,11 @@ def supervise(student: Student, teacher: Teacher, allowance: Allowance) -> None:
     if student.source == "dpo":
         objective, steps = _preference(student, teacher, steps, allowance)
         allowance = allowance.part("preferences", 1.0)
-    update = _Update(student, teacher, objective)
+    tokens: float = _TOKENS_A_STEP
+    if student.source in ("expert", "borrow") and token_seconds:
+        affordable = allowance.seconds / (_ENOUGH_STEPS * _WITH_BACKWARD * token_seconds)
+        tokens = min(tokens, max(_FEWEST_TOKENS_A_STEP, affordable))
+    update = _Update(student, teacher, objective, tokens)
     peak = config.warm_start_learning_rate * (_RATE_AFTER_FIT if student.fitted else 1.0)
     marks = _VALIDATE_AT[student.fitted :] if steps >= _WORTH_A_CURVE else _VALIDATE_AT[-1:]
     done, stalls, step = 0.0, 0, 0
@@ -85,8 +93,8 @@ def rate_share(before: float, after: float) -> float:
 
 
 class _Update:
-    def __init__(self, student: Student, teacher: Teacher, objective: _Objective) -> None:
-        self._student, self._teacher, self._objective = student, teacher, objective
+    def __init__(self, student: Student, teacher: Teacher, objective: _Objective, tokens: float) -> None:
+        self._student, self._teacher, self._objective, self._tokens = student, teacher, objective, tokens
         policy = student.job.engine.policy
         self.optimiser = torch.optim.AdamW(policy.trainable, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         self._scaler = torch.amp.GradScaler(policy.device.type, 1024.0, enabled=policy.precision == "fp16")
@@ -118,7 +126,7 @@ class _Update:
         job.writer.raise_if_stopped()
         weighted = [(student.render(lesson), lesson.weight) for lesson in self._teacher.lessons(step, progress)]
         if job.config.minutes and student.source != "dpo":
-            weighted = _within_tokens(weighted, random.Random(key_of(job.config.seed, "rows", step)))
+            weighted = _within_tokens(weighted, self._tokens, random.Random(key_of(job.config.seed, "rows", step)))
         rows = [row for row, _ in weighted]
         gradient = self._objective(step, rows, [weight for _, weight in weighted])
         scale = self._scaler.scale(torch.ones((), device=job.engine.policy.device)).item()
@@ -126,11 +134,11 @@ class _Update:
         return gradient.loss([score.logprobs for score in scores]) if any(row.choices for row in rows) else None
 
 
-def _within_tokens(weighted: list[tuple[Tokens, float]], rng: random.Random) -> list[tuple[Tokens, float]]:
+def _within_tokens(weighted: list[tuple[Tokens, float]], most: float, rng: random.Random) -> list[tuple[Tokens, float]]:
     shared = shared_length([row.ids for row, _ in weighted])
     kept, tokens = [], 0
     for row, weight in rng.sample(weighted, len(weighted)):
-        if tokens < _TOKENS_A_STEP:
+        if tokens < most:
             kept.append((row, weight))
         tokens += len(row.ids) - shared
     return kept
