@@ -129,10 +129,12 @@ def against_release(race: Race, folder: Path) -> list[bool]:
     race = replace(race, release=str(folder / "release"))
     if not Path(str(race.weights)).exists():
         race.run("warm start", as_released=True)
-    old, new = race.run("tree", as_released=True), race.run("tree")
+    # Ours runs twice between two runs of the release, so that a drift in the machine's speed favours neither.
+    first, *new, last = (race.run("tree", as_released) for as_released in (True, False, False, True))
+    old_peak, new_peak = (max(result["peak_memory"] for result in runs) for runs in ((first, last), new))
     return [
-        judge("Times the release's steps a second", mean(old) / mean(new), 1.3),
-        judge("Times the release's peak memory", new["peak_memory"] / old["peak_memory"], most=1.2),
+        judge("Times the release's steps a second", (mean(first) + mean(last)) / sum(map(mean, new)), 1.3),
+        judge("Times the release's peak memory", new_peak / old_peak, most=1.2),
     ]
 
 

@@ -9,7 +9,7 @@ from training.policy.tree.decoder import Decoder
 from training.policy.tree.layer import Layer
 from training.policy.tree.products import return_freed_memory
 
-_KEPT_PER_BUDGET = 1.5
+_KEPT_PER_BUDGET = 1.35
 """Tokens whose activations are kept, for each token of the budget, when every layer is trained."""
 
 
