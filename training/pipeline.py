@@ -205,11 +205,14 @@ class _Phases:
 
     def _share_for_a_test(self) -> float:
         """Its usual share, or what a single episode takes if that is more."""
-        job, budget = self._job, self._job.budget
+        job = self._job
         if not job.config.eval_episodes:
             return 0.0
-        one = max(self._validator.seconds_an_episode() / budget.seconds, self._survey.requests / budget.max_requests)
-        return max(share_for_test(job, _TEST), min(1.2 * one, 0.25))
+        return max(share_for_test(job, _TEST), min(1.2 * self._share_for_an_episode(), 0.25))
+
+    def _share_for_an_episode(self) -> float:
+        """Of the time or of the requests, whichever is more."""
+        return self._job.budget.share_here(1.0).share_of(self._validator.seconds_an_episode(), self._survey.requests)
 
     def _share_for_the_end(self) -> float:
         job = self._job
@@ -218,8 +221,7 @@ class _Phases:
         test = self._share_for_a_test()
         if job.config.fit_to_minutes and job.ranks.first(lambda: self._writer.completed("warm_start")):
             # The last test has the warm start's problems, which may be too few to need its whole share.
-            seconds = scored_count(job, "warm_start_model") * self._validator.seconds_an_episode()
-            test = min(test, 1.3 * seconds / job.budget.seconds) or test
+            test = min(test, 1.3 * scored_count(job, "warm_start_model") * self._share_for_an_episode()) or test
         return test + self._validator.share_for_a_point() + the_rest
 
 
