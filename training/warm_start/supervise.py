@@ -13,9 +13,11 @@ from torch import Tensor
 from envs.core import key_of
 from envs.errors import GymdeckError
 from envs.tokens import Tokens
+from training.config.presets import non_default_settings
 from training.job.budget import Allowance, OutOfTime
 from training.policy.window import shared_length
 from training.rollout.groups import mean
+from training.warm_start import whitening
 from training.warm_start.lessons import Teacher
 from training.warm_start.student import Student
 
@@ -60,7 +62,8 @@ def supervise(student: Student, teacher: Teacher, allowance: Allowance, token_se
     if student.source in ("expert", "borrow") and token_seconds:
         affordable = allowance.seconds / (_ENOUGH_STEPS * _WITH_BACKWARD * token_seconds)
         tokens = min(tokens, max(_FEWEST_TOKENS_A_STEP, affordable))
-    update = _Update(student, teacher, objective, tokens)
+    whitens = steps >= _WORTH_A_CURVE and _can_whiten(student, allowance, token_seconds)
+    update = _Update(student, teacher, objective, tokens, whitens)
     peak = config.warm_start_learning_rate * (_RATE_AFTER_FIT if student.fitted else 1.0)
     marks = _VALIDATE_AT[student.fitted :] if steps >= _WORTH_A_CURVE else _VALIDATE_AT[-1:]
     done, stalls, step = 0.0, 0, 0
@@ -87,14 +90,25 @@ def supervise(student: Student, teacher: Teacher, allowance: Allowance, token_se
         student.point = student.validator.measure("warm_start", student.step)
 
 
+def _can_whiten(student: Student, allowance: Allowance, token_seconds: float) -> bool:
+    """It was measured on short imitation on one CPU. Other runs, and a rate that was given, keep plain Adam."""
+    job = student.job
+    policy, is_affordable = job.engine.policy, allowance.share_of(2 * whitening.TOKENS * token_seconds, 0) < 0.15
+    is_measured = job.config.preset == "quick" and job.ranks.count == 1 and policy.device.type == "cpu"
+    has_plain_start = student.source != "dpo" and not student.fitted and not job.config.full_finetune
+    has_own_rate = "warm_start_learning_rate" in non_default_settings(job.writer.run.asked)
+    return is_measured and policy.precision == "float32" and has_plain_start and is_affordable and not has_own_rate
+
+
 def rate_share(before: float, after: float) -> float:
     """The rate rises over the first twentieth of the phase, and falls to nothing over its second half."""
     return min(20 * after, 1.0, 2 * (1 - before))
 
 
 class _Update:
-    def __init__(self, student: Student, teacher: Teacher, objective: _Objective, tokens: float) -> None:
+    def __init__(self, student: Student, teacher: Teacher, objective: _Objective, tokens: float, whitens: bool) -> None:
         self._student, self._teacher, self._objective, self._tokens = student, teacher, objective, tokens
+        self._has_to_whiten = whitens
         policy = student.job.engine.policy
         self.optimiser = torch.optim.AdamW(policy.trainable, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         self._scaler = torch.amp.GradScaler(policy.device.type, 1024.0, enabled=policy.precision == "fp16")
@@ -125,6 +139,10 @@ class _Update:
         student, job = self._student, self._student.job
         job.writer.raise_if_stopped()
         weighted = [(student.render(lesson), lesson.weight) for lesson in self._teacher.lessons(step, progress)]
+        if self._has_to_whiten and (taught := [row for row, _ in weighted if row.choices]):
+            whitening.whiten(self.optimiser, job.engine.policy, taught, job.writer.raise_if_stopped)
+            job.engine.weights_changed()
+            self._has_to_whiten = False
         if job.config.minutes and student.source != "dpo":
             weighted = _within_tokens(weighted, self._tokens, random.Random(key_of(job.config.seed, "rows", step)))
         rows = [row for row, _ in weighted]

@@ -44,7 +44,7 @@ class Sysadmin(Environment):
         "max_turns": 8,
         "max_new_tokens": 40,
         "warm_start_steps": 23,
-        "warm_start_learning_rate": 2e-3,
+        "warm_start_learning_rate": 1.3e-3,
         "warm_start_batch": 7,
         "steps": 20,
         "groups": 7,
