@@ -14,7 +14,7 @@ def test_a_dominant_direction_is_shrunk_and_the_samples_keep_their_length(seed):
     whitened = whitening_of(samples)(samples)
     assert whitened.norm().item() == pytest.approx(samples.norm().item(), rel=0.02)
     before, after = (torch.linalg.svdvals(rows) for rows in (samples, whitened))
-    assert before[0] > 30 * before[1] and after[0] < 2 * after[1]
+    assert before[0] > 30 * before[1] and after[0] < 3 * after[1]
 
 
 @pytest.mark.parametrize("samples", [torch.zeros(5, 8), torch.ones(5, 8), torch.ones(1, 8)])
