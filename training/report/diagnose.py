@@ -16,7 +16,7 @@ from training.runs import Run
 from training.runs.records import StepRow
 
 LOSS_NOTE = (
-    "GRPO's loss stays near 0 when all is well: advantages are centred within each group, so they cancel. "
+    "GRPO's loss need not fall: advantages cancel within a group, apart from differences in length. "
     "Judge a run by its reward and fix rate."
 )
 

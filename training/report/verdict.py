@@ -25,7 +25,8 @@ def _sentences(results: Results) -> Iterator[str]:
         by_reward = rows.get((before, after, "total_reward"))
         if by_reward and (before != WARM or results.training.grpo_steps):
             judged.append(row := rows.get((before, after, metric), by_reward))
-            yield from _comparison(row, by_reward)
+            is_partial = bool(trained and 0 < row.problems < trained[ALL].episodes)
+            yield from _comparison(row, by_reward, is_partial)
     if judged and (fewest := min(row.problems for row in judged)) < _FEW_PROBLEMS:
         yield f"Little was measured: as few as {fewest} problem{'s' * (fewest != 1)} in a comparison."
     if not trained:
@@ -43,13 +44,17 @@ def _sentences(results: Results) -> Iterator[str]:
             yield f"It destroyed something in {group.count} of {trained[ALL].episodes} test episodes."
 
 
-def _comparison(row: Comparison, by_reward: Comparison) -> Iterator[str]:
-    """The main metric leads, unless only the reward can tell the two agents apart."""
+def _comparison(row: Comparison, by_reward: Comparison, is_partial: bool) -> Iterator[str]:
+    """The main metric leads, unless only the reward can tell the two agents apart.
+
+    Means over a part of the test differ from the scores shown beside them, so that part is named.
+    """
+    scope = f"on the {row.problems} problem{'s' * (row.problems != 1)} that both played, " if is_partial else ""
     if by_reward.verdict in _DECIDED and row.verdict not in _DECIDED:
-        yield f"{_claim(by_reward)}: {_evidence(by_reward)}."
+        yield f"{_claim(by_reward)}: {scope}{_evidence(by_reward)}."
         yield f"Its {markdown.metric_name(row.metric)} shows no clear difference ({markdown.change(row)[0]})."
         return
-    yield f"{_claim(row)}: {_evidence(row)}."
+    yield f"{_claim(row)}: {scope}{_evidence(row)}."
     if by_reward.verdict in _DECIDED and by_reward.verdict != row.verdict:
         yield f"By reward it is {by_reward.verdict} ({markdown.change(by_reward)[0]})."
 

@@ -70,7 +70,7 @@ class DemoTab:
         self._answers = job_panel("answers")
         self._exchanges = gr.Textbox("[]", label="exchanges", visible=False)
         with gr.Row(elem_classes="bottom", elem_id="follow-up"):
-            hint = "Paste the output to get the next step. Leave this empty if there was none."
+            hint = "Paste the output, if there was any."
             self._output = gr.Textbox(
                 label="What happened next", placeholder=hint, lines=3, max_lines=12, scale=5, elem_classes="mono"
             )

@@ -58,7 +58,8 @@ class ModelCard:
 
     def show_machine(self, event: Event) -> Updates:
         loaded = self._state.models.loaded if event.viewer.owner else None
-        machine = hardware.gpus()[0].name if hardware.gpus() else f"{hardware.cores()} CPU cores"
+        cores = hardware.cores()
+        machine = hardware.gpus()[0].name if hardware.gpus() else f"{cores} CPU core{'s' * (cores != 1)}"
         problem = devices.gpu_problem() if event.viewer.owner else None
         return {
             self._machine: render("setup", "machine", machine=machine, loaded=loaded, problem=problem),
