@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -64,6 +65,8 @@ def supervise(student: Student, teacher: Teacher, allowance: Allowance, token_se
         tokens = min(tokens, max(_FEWEST_TOKENS_A_STEP, affordable))
     whitens = steps >= _WORTH_A_CURVE and _can_whiten(student, allowance, token_seconds)
     update = _Update(student, teacher, objective, tokens, whitens)
+    # A timed run's result depends on the machine anyway, and rounding buys it about half as many steps again.
+    rounds = config.minutes and job.writer.run.asked.precision == "auto" and _is_short_on_a_cpu(student)
     peak = config.warm_start_learning_rate * (_RATE_AFTER_FIT if student.fitted else 1.0)
     marks = _VALIDATE_AT[student.fitted :] if steps >= _WORTH_A_CURVE else _VALIDATE_AT[-1:]
     done, stalls, step = 0.0, 0, 0
@@ -74,7 +77,7 @@ def supervise(student: Student, teacher: Teacher, allowance: Allowance, token_se
         # How far the phase is, by its steps or by its allowance, before this step and after it.
         before, done = done, min(1.0, max(step / steps, allowance.reading(step) * step / max(1, step - 1)))
         try:
-            with job.within(allowance, 1.2):
+            with job.within(allowance, 1.2), job.engine.rounding() if rounds else nullcontext():
                 loss = update(step, before, peak * rate_share(before, done))
         except OutOfTime:
             job.budget.decide("imitation was cut at", partial(int, step - 1))
@@ -90,14 +93,18 @@ def supervise(student: Student, teacher: Teacher, allowance: Allowance, token_se
         student.point = student.validator.measure("warm_start", student.step)
 
 
-def _can_whiten(student: Student, allowance: Allowance, token_seconds: float) -> bool:
-    """It was measured on short imitation on one CPU. Other runs, and a rate that was given, keep plain Adam."""
-    job = student.job
-    policy, is_affordable = job.engine.policy, allowance.share_of(2 * whitening.TOKENS * token_seconds, 0) < 0.15
+def _is_short_on_a_cpu(student: Student) -> bool:
+    """Whitening and rounding were measured on such imitation alone."""
+    job, policy = student.job, student.job.engine.policy
     is_measured = job.config.preset == "quick" and job.ranks.count == 1 and policy.device.type == "cpu"
     has_plain_start = student.source != "dpo" and not student.fitted and not job.config.full_finetune
-    has_own_rate = "warm_start_learning_rate" in non_default_settings(job.writer.run.asked)
-    return is_measured and policy.precision == "float32" and has_plain_start and is_affordable and not has_own_rate
+    return is_measured and policy.precision == "float32" and has_plain_start
+
+
+def _can_whiten(student: Student, allowance: Allowance, token_seconds: float) -> bool:
+    is_affordable = allowance.share_of(2 * whitening.TOKENS * token_seconds, 0) < 0.15
+    has_own_rate = "warm_start_learning_rate" in non_default_settings(student.job.writer.run.asked)
+    return _is_short_on_a_cpu(student) and is_affordable and not has_own_rate
 
 
 def rate_share(before: float, after: float) -> float:

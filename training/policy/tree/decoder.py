@@ -70,6 +70,9 @@ class Decoder:
             raise Unsupported("it is not built like Llama") from None
         return_freed_memory()
         self._stale = True
+        self.rounds = False
+        """Whether packed layers multiply in bfloat16, from the next change of the weights on."""
+        self._was_rounded = False
         self.copies = merge and accelerated and not getattr(model, "is_quantized", False)
         """Whether the sampler may use a merged copy of the layers, which is dropped before an update."""
         kv_width = self.heads.keys * head_width
@@ -172,9 +175,11 @@ class Decoder:
         if self._stale:
             for layer in self._layers:
                 for projection in layer.projections:
-                    projection.refresh()
+                    projection.refresh(self.rounds)
+                if self.rounds != self._was_rounded:
+                    return_freed_memory()
             self.head.refresh()
-            self._stale = False
+            self._stale, self._was_rounded = False, self.rounds
         return self._layers
 
     def _begin(self, tree: TokenTree, runs: Sequence[Run]) -> tuple[Tensor, Layout]:
