@@ -69,8 +69,17 @@ def thread_settings(processes: int = 1) -> dict[str, str]:
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // processes))
     # Spinning threads make a forward pass four times slower beside one busy process, such as the dashboard. A very
     # short spin still bridges the gap between two operations, where waking a thread would cost a fifth of the time.
-    waiting = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "2000"}
+    waiting = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "10000" if _shares_its_host() else "2000"}
     return {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **waiting}
+
+
+def _shares_its_host() -> bool:
+    """Whether this virtual machine has had to wait for its host's cores.
+
+    A thread that sleeps there gives its core back to the host, and waiting for it again halves the speed of decoding.
+    """
+    times = psutil.cpu_times()
+    return getattr(times, "steal", 0.0) > 0.02 * (times.user + times.system)
 
 
 def memory() -> tuple[int, int]:

@@ -1,5 +1,6 @@
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,6 +45,12 @@ def test_a_containers_quota_beats_its_hosts_cores(cgroup, monkeypatch, quota, to
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert hardware.cores() == cores
     assert hardware.thread_settings(processes=2)["OMP_NUM_THREADS"] == str(max(1, cores // 2))
+
+
+@pytest.mark.parametrize(("stolen", "spins"), [({}, "2000"), ({"steal": 1.0}, "2000"), ({"steal": 20.0}, "10000")])
+def test_threads_spin_for_longer_on_a_virtual_machine_with_a_busy_host(monkeypatch, stolen, spins):
+    monkeypatch.setattr(hardware.psutil, "cpu_times", lambda: SimpleNamespace(user=90.0, system=10.0, **stolen))
+    assert hardware.thread_settings()["GOMP_SPINCOUNT"] == spins
 
 
 def test_a_containers_memory_limit_counts_and_its_file_cache_does_not(cgroup):
