@@ -48,7 +48,8 @@ class Diagnosis:
 def _machine() -> Check:
     free, total = hardware.memory()
     system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
-    detail = f"{system}, {hardware.cores()} cores, {free / GB:.1f} of {total / GB:.1f} GB of memory free."
+    cores = "1 core" if hardware.cores() == 1 else f"{hardware.cores()} cores"
+    detail = f"{system}, {cores}, {free / GB:.1f} of {total / GB:.1f} GB of memory free."
     if free < GB:
         return Check("machine", False, f"{detail} Training needs at least 1 GB. Close other programs.")
     return Check("machine", True, detail)
