@@ -12,7 +12,9 @@ from training.job.testing import allowance_for_test, entries_for_test, score, wr
 from training.job.validation import Validator
 from training.policy.fields import list_actions
 
-_LEAST_BATCH, _ONE_BATCH = 20, 48
+_LEAST_BATCH, _ONE_BATCH = 12, 48
+_WRITING = 2
+"""A token that is sampled costs at least this many times one that is read."""
 _OVERRUN = 4.0
 _LONG_WAIT = "long_wait"
 _SLOW_TOKENS = 20_000
@@ -23,7 +25,7 @@ def score_base_model(job: Job, found: Survey, validator: Validator, share: float
     """Gives it a test with this share of the budget, and the first point of the validation curve."""
     _warn_of_a_long_wait(job)
     allowance = job.budget.share("base model", share + validation.SHARE)
-    count = found.episodes_in(allowance, written_tokens=job.config.max_new_tokens or 0)
+    count = found.episodes_in(allowance, written_tokens=_WRITING * (job.config.max_new_tokens or 0))
     if not validator.affordable:
         advice = "Raise minutes or max_requests, or lower max_turns."
         job.writer.notice("no_validation", f"Episodes cost too much for a validation curve to fit the budget. {advice}")
@@ -42,11 +44,15 @@ def _in_one_batch(job: Job, validator: Validator, allowance: Allowance, count: i
     """Plays test and validation problems side by side, since on a CPU one rambling episode takes as long as many."""
     config, third = job.config, max(1, count // 3)  # The test gets the rest, since the verdict depends on it.
     tests, episodes = entries_for_test(job, min(max(1, count - third), config.eval_episodes)), []
+    entries = tests + validator.entries(third)
     with suppress(OutOfTime), job.within(allowance, _OVERRUN):
-        episodes = job.play_shared(job.agent(config.eval_greedy), tests + validator.entries(third))
+        episodes = job.play_shared(job.agent(config.eval_greedy), entries)
+    if not episodes:
+        advice = "Raise minutes, or score it afterwards with `gymdeck eval`."
+        job.writer.notice("no_base_score", f"The base model's episodes took too long, so it has no score. {advice}")
     job.writer.rewind("base_model")
     job.writer.add_episodes("base_model", None, enumerate(episodes[: len(tests)]))
-    seconds = (job.budget.spent - allowance.start) / max(1, len(episodes))
+    seconds = (job.budget.spent - allowance.start) / len(entries)  # An abandoned batch shared its time too.
     validator.first_point("base_model", lambda: validator.record("base_model", 0, episodes[len(tests) :], seconds))
 
 

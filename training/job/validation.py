@@ -90,9 +90,9 @@ class Validator:
         if not self._wanted:
             return None
         drafts = job.engine.state()
-        episodes = self._play(phase, step)
+        episodes, begun = self._play(phase, step)
         job.engine.restore(drafts)  # Training goes on as if nothing had been sampled.
-        return self.record(phase, step, episodes, (job.budget.spent - started) / max(1, len(episodes)))
+        return self.record(phase, step, episodes, (job.budget.spent - started) / max(1, len(episodes) or begun))
 
     def has_first_point(self, phase: Phase) -> bool:
         return self._job.budget.has_decided(f"first point of {phase}")
@@ -175,9 +175,10 @@ class Validator:
         if self._job.config.keep_best:
             self._job.ranks.first(save)
 
-    def _play(self, phase: Phase, step: int) -> list[Episode]:
-        """The number of problems is fixed at the first point after the base model's that can afford enough of them.
+    def _play(self, phase: Phase, step: int) -> tuple[list[Episode], int]:
+        """A point's episodes, and the size of its first batch, which may have been abandoned.
 
+        The number of problems is fixed at the first point after the base model's that can afford enough of them.
         An agent that has yet to learn uses every turn, so the points before that play only the first few problems.
         """
         job, config, budget = self._job, self._job.config, self._job.budget
@@ -198,4 +199,4 @@ class Validator:
         episodes = [episode for batch in batches for episode in batch]
         if phase != "base_model" and len(episodes) >= min(len(entries), _ENOUGH):
             budget.decide(_COUNT, lambda: len(episodes))
-        return episodes
+        return episodes, min(first, len(entries))

@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from tests.training.running import prepared, rows, weights
-from tests.training.toys import Corridor, Wager, using
+from tests.training.toys import Corridor, Form, Wager, using
 from training import pipeline
 from training.job import budget
+from training.policy.engine import Engine
 from training.runs import Run, RunWriter, Stopped, remaining_seconds
 
 BLANK = dict.fromkeys(("steps", "groups", "group_size", "warm_start_steps", "eval_episodes"))
@@ -96,6 +97,20 @@ def test_episodes_that_take_minutes_still_end_in_time_with_an_honest_report(tiny
     assert run.decisions()[-1].spent < 660 and run.results["trained_model"]["all"]["episodes"] <= 3
     assert (run.config.groups, run.config.group_size) == (1, 2) and "too costly" in run.notices["warm_start_skipped"]
     assert "no_validation" in run.notices and "too few episodes to tell" in run.results["verdict"]
+
+
+def test_a_base_model_that_is_too_slow_to_score_does_not_cost_the_training_its_time(tiny_model, tmp_path, monkeypatch):
+    env, sample, stalls = Form(), Engine.sample, [120]
+
+    def stalling(engine, *rest, **more):
+        env.requests += stalls.pop() if stalls else 0
+        return sample(engine, *rest, **more)
+
+    monkeypatch.setattr(Engine, "sample", stalling)
+    run = finish(tmp_path, tiny_model, **timed(monkeypatch, env, 1.0), fixed_fields={})
+    given = {row.name: row.value for row in run.decisions()}
+    assert not run.episodes("base_model") and "no_base_score" in run.notices
+    assert given["seconds an episode in base_model"] < 20 and run.steps()
 
 
 def test_the_time_left_follows_the_budgets_clock(tiny_model, tmp_path):
