@@ -109,6 +109,8 @@ class RunConfig(BaseModel):
     )
     warm_start_steps: int = _setting(40, "Supervised steps before GRPO. 0: no warm start", ge=0, le=1_000_000)
     warm_start_batch: int = _setting(8, "Examples a supervised step", ge=1, le=4096)
+    warm_start_openings: float = _setting(0.0, "Further first turns that an expert shows, per example", ge=0, le=16)
+    warm_start_detours: float = _setting(0.0, "Share of an expert's examples that open with a mistake", ge=0, le=1)
     warm_start_learning_rate: float = _setting(1e-3, "The warm start's peak learning rate", gt=0, le=1)
     top_fit: bool = _setting(True, "Where a reply is a few choices, first fit the last layer's adapter alone")
     teacher_calls: int = _setting(500, "Calls to the teacher's endpoint, at most", ge=1)

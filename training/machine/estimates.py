@@ -33,7 +33,9 @@ def estimate_phases(config: RunConfig, test_seconds: float | None = None) -> dic
     base_model = config.eval_episodes * played * _UNTRAINED * scale
     pace = test_seconds / base_model if test_seconds and base_model else 1.0
     evaluation = config.eval_episodes * played * pace * scale
-    warm_start = min(config.warm_start_steps * config.warm_start_batch * example * scale, warm_start_seconds(config))
+    # An opening costs about a quarter of a whole example.
+    examples = config.warm_start_steps * config.warm_start_batch * (1 + config.warm_start_openings / 4)
+    warm_start = min(examples * example * scale, warm_start_seconds(config))
     step = config.groups * config.group_size * trained * pace * scale * (4 if config.engine == "plain" else 1)
     return {
         "load": start_up,

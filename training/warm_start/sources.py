@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from envs import registry
-from envs.attempt import scripted_reply
-from envs.core import Agent, Episode, Problem, Reply, Script, key_of
+from envs.core import Problem, key_of
 from training.data.examples import Example, read_data
 from training.job import Job
-from training.rollout import ScriptedAgent
 from training.rollout.problems import balanced_problems, distinct_problems, first_problem
+from training.warm_start.demonstrations import Demonstrator
 from training.warm_start.explore import Explorer
 from training.warm_start.lessons import Lesson, Lessons, Renderer, Teacher, lessons_of
 
@@ -47,49 +46,12 @@ def _steps_a_pass(job: Job) -> int | None:
     return distinct and -(-distinct // config.warm_start_batch)
 
 
-class _Corrected:
-    """The student plays until its first departure from the expert, who then takes over (DAgger).
-
-    So the student learns the way back from its own mistakes, in states that the expert's episodes never reach.
-    """
-
-    def __init__(self, student: Agent, expert: Script) -> None:
-        self._student, self._expert = student, expert
-        self._corrections: dict[int, tuple[int, str]] = {}
-
-    def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
-        replies: list[Reply | None] = [scripted_reply(self._expert, episode) for episode in episodes]
-        trusted = [number for number, episode in enumerate(episodes) if episode.key not in self._corrections]
-        for number, own in zip(trusted, self._student.reply([episodes[number] for number in trusted]), strict=True):
-            episode, right = episodes[number], replies[number]
-            if own and right and own.text.strip() != right.text.strip():
-                self._corrections[episode.key] = len(episode.turns), right.text
-                replies[number] = own
-        return replies
-
-    def corrections(self, episode: Episode) -> list[str | None]:
-        turn, text = self._corrections.get(episode.key, (-1, None))
-        return [text if number == turn else None for number in range(len(episode.turns))]
-
-
-def _demonstrations(job: Job, problems: Sequence[Problem], student: Agent | None = None) -> list[Lesson]:
-    config, expert = job.config, job.env.scripts["expert"]
-    corrected = _Corrected(student, expert) if student else None
-    entries = [(problem, key_of(config.seed, "expert", problem)) for problem in problems]
-    return [
-        lesson
-        for episode in job.play(corrected or ScriptedAgent(expert), entries)
-        if episode.reward is not None
-        for lesson in lessons_of(episode, config.history, corrected.corrections(episode) if corrected else None)
-    ]
-
-
 def expert_teacher(job: Job, one_turn: bool) -> Teacher:
-    student = job.agent()
+    student, expert = job.agent(), Demonstrator(job, job.config.levels, job.config.task)
 
     def lessons(step: int, progress: float) -> list[Lesson]:
         corrects = not one_turn and progress > 0 and step >= _CORRECT_FROM and step % _CORRECT_EVERY == 0
-        return _demonstrations(job, training_problems(job, step), student if corrects else None)
+        return expert.lessons(step, training_problems(job, step), student if corrects else None)
 
     return Teacher(lessons, _steps_a_pass(job))
 
@@ -104,7 +66,7 @@ def borrowed_teacher(job: Job, name: str) -> Teacher:
             task = config.task if config.task in lender.tasks else None
             first = first_problem(config, "warm start") + (step - 1) * config.warm_start_batch
             problems = balanced_problems(lender, "train", levels, task, config.warm_start_batch, first, mixed=True)
-            return _demonstrations(replace(job, env=lender), job.ranks.share(problems))
+            return Demonstrator(replace(job, env=lender), levels, task).lessons(step, job.ranks.share(problems))
 
     return Teacher(lessons)
 

@@ -99,7 +99,8 @@ def expert(transcript: Transcript, rng: random.Random) -> str:
         advice = _advice(commands, output, reading)
     if advice:
         return FORMAT.render(advice)
-    if not followed and reading.look() not in commands:
+    # After a wrong look the journal comes first, since a student that misread the complaint would misread it again.
+    if not followed and reading.look() not in commands and (not commands or _JOURNAL in commands):
         return FORMAT.render(reading.look())
     # One fault may have hidden another, or the last look showed too little.
     return FORMAT.render(_LAST_RESORTS.get(commands[-1], _JOURNAL))

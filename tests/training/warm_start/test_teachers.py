@@ -114,14 +114,38 @@ def test_an_endpoints_best_episodes_are_imitated_within_its_calls_and_its_key_is
     assert not any(b"planted-key" in file.read_bytes() for file in run.path.rglob("*") if file.is_file())
 
 
-def test_the_expert_also_labels_the_states_that_the_students_mistakes_reach(tiny_model, tmp_path, monkeypatch):
-    taught, render = [], supervise._Update._backward
+@pytest.fixture
+def taught(monkeypatch):
+    """Each step's lessons."""
+    steps, backward = [], supervise._Update._backward
 
     def watched(update, step, progress):
-        taught.append(update._teacher.lessons(step, progress))
-        return render(update, step, progress)
+        steps.append(update._teacher.lessons(step, progress))
+        return backward(update, step, progress)
 
     monkeypatch.setattr(supervise._Update, "_backward", watched)
+    return steps
+
+
+def test_openings_teach_the_first_reply_to_further_problems(tiny_model, tmp_path, taught):
+    settings = {"warm_start_batch": 2, "warm_start_openings": 1.5, "warm_start_detours": 0, "eval_episodes": 0}
+    train(tmp_path, tiny_model, env="sysadmin", steps=0, warm_start_steps=2, **settings)
+    assert [[len(lesson.imitate) > 1 for lesson in lessons] for lessons in taught] == [[True] * 2 + [False] * 3] * 2
+    assert len({lesson.transcript.observations[0] for lessons in taught for lesson in lessons}) == 10
+
+
+def test_a_detour_teaches_the_right_opening_and_the_way_back_and_never_the_mistake(tiny_model, tmp_path, taught):
+    settings = {"warm_start_batch": 6, "warm_start_openings": 0, "warm_start_detours": 1, "eval_episodes": 0}
+    train(tmp_path, tiny_model, env="sysadmin", steps=0, warm_start_steps=1, **settings)
+    right = {one.transcript.observations[0]: one.transcript.replies[0] for one in taught[0] if one.imitate[0]}
+    detours = [lesson for lesson in taught[0] if not lesson.imitate[0]]
+    assert len(right) == 6 and len(detours) >= 4
+    for lesson in detours:
+        assert lesson.transcript.replies[0] != right[lesson.transcript.observations[0]]
+        assert len(lesson.imitate) > 1 and all(lesson.imitate[1:])
+
+
+def test_the_expert_also_labels_the_states_that_the_students_mistakes_reach(tiny_model, tmp_path, monkeypatch, taught):
     monkeypatch.setattr(sources, "_CORRECT_FROM", 2)
     env = using(monkeypatch, Corridor(scripts={"expert": always("right")}))
     train(tmp_path, tiny_model, **env, steps=0, warm_start_steps=4, warm_start_learning_rate=1e-9, history="all")

@@ -100,6 +100,23 @@ def test_the_expert_recovers_from_mistakes_made_at_any_turn(lab, mistakes):
             assert attempt.episode.fixed, attempt.episode.transcript
 
 
+def test_after_any_wrong_first_look_the_expert_fixes_the_fault_and_destroys_nothing(env):
+    for seed, look in enumerate([*LOOKS.values()] * 8):
+        with Attempt(env, env.problem(seed // 3, "train", level=seed % 4), max_turns=12) as attempt:
+            attempt.act(FORMAT.render(look.format(without="", **SLOTS | {"service": "otter"})))
+            while not attempt.over:
+                attempt.act(scripted_reply(expert, attempt.episode))
+            assert attempt.episode.fixed, attempt.episode.transcript
+
+
+def test_a_look_that_shows_nothing_leads_to_the_journal_and_only_then_to_the_complaints_own():
+    seen = Transcript(("cpu pegged", "(no output)"), (FORMAT.render("lsof -i :80"),))
+    reply = expert(seen, random.Random(0))
+    assert FORMAT.parse(reply) == LOOKS["journal"]
+    seen = Transcript((*seen.observations, "-- No entries --"), (*seen.replies, reply))
+    assert FORMAT.parse(expert(seen, random.Random(0))) == LOOKS["cpu"].format(without="")
+
+
 def test_a_pid_file_that_was_already_removed_is_not_removed_again(env):
     with Attempt(env, Problem("stale_pid", 0, "test", 0)) as attempt:
         path = re.search(r"/run/\w+\.pid", attempt.episode.start.observation)[0]
