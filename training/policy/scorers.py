@@ -18,7 +18,7 @@ from envs.tokens import Tokens
 from training.policy.grammar import Logits, entropies, log_probabilities
 from training.policy.transfer import to_device
 
-_LOGIT_ROWS = 192
+_LOGIT_ROWS = 128
 """Rows of logits alive at once. With a large vocabulary they outweigh everything else."""
 
 

@@ -7,7 +7,7 @@ A layer hands a `Layout` its queries, and the keys and values of every node. `Bl
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,21 +58,29 @@ class Blocks(Layout):
     ) -> None:
         super().__init__(heads, nodes, rotation)
         self._counts: list[int] = []
-        self._blocks: list[tuple[Tensor, Tensor]] = []
+        self._keys: list[Tensor] = []
+        self._masks: list[Tensor] = []
         for keys, visible in attention_blocks(runs, overhead):
             padding = -len(keys) % _MASK_ALIGNMENT
             hidden = to_device(~np.pad(visible, ((0, 0), (0, padding))), nodes.device)
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
             keys = np.pad(keys, (0, padding), mode="edge")
             self._counts.append(len(visible))
-            self._blocks.append((to_device(keys, nodes.device), mask.repeat(heads.share, 1)))
+            self._keys.append(to_device(keys, nodes.device))
+            self._masks.append(mask.repeat(heads.share, 1))
 
     def attend(self, queries: Tensor, memory: Tensor, scale: float) -> Tensor:
         heads, results = self.heads, []
-        for part, (nodes, mask) in zip(queries.split(self._counts), self._blocks, strict=True):
-            keys, values = memory.index_select(0, nodes).transpose(0, 1)[None].chunk(2, 1)
+        for part, rows, mask in zip(queries.split(self._counts), self._gathered(memory), self._masks, strict=True):
+            keys, values = rows.transpose(0, 1)[None].chunk(2, 1)
             # Heads that share a key head are stacked as more queries, so that keys are not copied for each.
             stacked = part.transpose(0, 1).reshape(1, heads.keys, -1, heads.width)
             attended = functional.scaled_dot_product_attention(stacked, keys, values, mask, scale=scale)
             results.append(attended.squeeze(0).unflatten(1, (heads.share, -1)).permute(2, 0, 1, 3))
         return (torch.cat(results) if len(results) > 1 else results[0]).flatten(1)
+
+    def _gathered(self, memory: Tensor) -> Iterable[Tensor]:
+        """Each block's rows. A gather's gradient is as large as all of `memory`, so there is then only one gather."""
+        if memory.requires_grad:
+            return memory.index_select(0, torch.cat(self._keys)).split([len(keys) for keys in self._keys])
+        return (memory.index_select(0, keys) for keys in self._keys)
