@@ -238,7 +238,7 @@ class Probes:
         if self._say and time.monotonic() - self._last_report >= _SECONDS_BETWEEN_REPORTS:
             self._last_report = time.monotonic()
             used = f"{self.seconds:.0f} of at most {self._budget_seconds:.0f} s"
-            self._say(f"Checking the rewards: {len(self.begun)} episodes, {used}.")
+            self._say(f"Checking the rewards: episode {len(self.begun)}, {used}.")
 
 
 def gains(episode: Episode, returns: str) -> list[float]:
