@@ -64,13 +64,14 @@ def launch(
             server = make_server(state)
             # Cutting the streams of open pages at Ctrl-C is no error.
             logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
-            # Restoring from the Hub can take minutes, and a Space that does not answer is taken for broken.
-            threading.Thread(target=_boot, args=(state,), daemon=True).start()
             print(f"Gymdeck is at {url} and keeps its runs in {state.runs.root}", flush=True)
             if not state.access.local:
                 print(f"Visitors can watch. Training needs the owner. {state.access.way_in}", flush=True)
             if generated:
                 print(f"Password: {generated}", flush=True)
+            # Restoring from the Hub can take minutes, and a Space that does not answer is taken for broken.
+            # It starts after the lines above, since two threads that print at once can mix their lines.
+            threading.Thread(target=_boot, args=(state,), daemon=True).start()
             if share:
                 _share(shown.strip("[]"), port)
             if open_browser:  # The socket already listens, so the browser's request waits for the server.
