@@ -12,7 +12,8 @@ from training.runs.reader import Run
 from training.runs.records import Phase
 from training.runs.status import Status
 
-_USUALLY_USED = 0.97
+_USUALLY_USED = 0.96
+"""Default runs that use their time end after 9.35 to 9.8 of their 10 minutes."""
 
 PHASE_NAMES: dict[Phase | None, str] = {
     None: "Starting",
