@@ -42,6 +42,7 @@ from training.workers import control
 
 EPISODES_A_STEP = 16
 _GRPO_ONLY = {"groups": 2, "group_size": 8, "warm_start_steps": 0, "eval_episodes": 0}
+_GRPO_ONLY |= {"max_turns": 2, "max_new_tokens": 32}  # An untrained model uses them all, and a step must take seconds.
 
 
 def write_step(writer: RunWriter, step: int) -> None:
@@ -196,7 +197,8 @@ def viewers(root: Path, small: bool) -> list[bool]:
         status = run.status
     print(f"{count} viewers for {seconds} s: {len(taken):,} ticks, median {1000 * statistics.median(taken):.0f} ms,")
     print(f"slowest {max(taken):.1f} s. The run went from step {first} to {status.step}, and was {status.state}.")
-    return [judge(f"Errors{errors[:1] or ''}", len(errors), most=0), status.state == "running"]
+    goes_on = [judge("Steps taken meanwhile", status.step - first, 1), status.state == "running"]
+    return [judge(f"Errors{errors[:1] or ''}", len(errors), most=0), *goes_on]
 
 
 def training(root: Path, small: bool) -> list[bool]:

@@ -44,6 +44,7 @@ def share(run: Run, shared: bool) -> None:
         (run.path / _SHARED).unlink(missing_ok=True)
 
 
+@lru_cache(maxsize=1024)
 def short_name(model: str) -> str:
     return PurePath(model).name or model
 
@@ -59,7 +60,7 @@ class Visibility:
 
     @property
     def env(self) -> str:
-        spec = self.run.config.env
+        spec = self.run.asked.env
         if kind_of(spec) == "url":
             return spec if self.viewer.owner else "a server"
         return spec if kind_of(spec) == "library" else short_name(spec)

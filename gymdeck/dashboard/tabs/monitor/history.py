@@ -109,7 +109,7 @@ class HistoryView:
         for run in everything:
             row = summary(Visibility(run, viewer)) | {"chosen": run.name == chosen}
             if "step" in row:  # A live run's step is left out, or the whole table would be sent at every step.
-                taken = f"{row['step']}" if run.config.minutes else f"{row['step']} of {row['steps']}"
+                taken = f"{row['step']}" if run.asked.minutes else f"{row['step']} of {row['steps']}"
                 row["steps"] = "\N{HORIZONTAL ELLIPSIS}" if run.stored_status.live else taken
             rows.append(_row(*(row.get(column, "") for column in _COLUMNS)))
         return render("monitor", "history", rows=Markup("".join(rows)))
