@@ -57,6 +57,8 @@ def _comparison(row: Comparison, by_reward: Comparison, is_partial: bool) -> Ite
     yield f"{_claim(row)}: {scope}{_evidence(row)}."
     if by_reward.verdict in _DECIDED and by_reward.verdict != row.verdict:
         yield f"By reward it is {by_reward.verdict} ({markdown.change(by_reward)[0]})."
+    elif row.verdict not in _DECIDED and by_reward.delta < 0 <= row.delta:
+        yield f"Its {_evidence(by_reward)}."
 
 
 def _claim(row: Comparison) -> str:

@@ -98,6 +98,14 @@ def test_a_clear_gain_in_reward_is_not_called_no_better_because_few_episodes_suc
     assert "Its fix rate shows no clear difference (+3.3 points)" in verdict and "no better" not in verdict
 
 
+def test_a_fall_in_reward_is_not_hidden_behind_an_unchanged_fix_rate(tmp_path):
+    writer = empty_run(tmp_path)
+    score(writer, "base_model", [episode(index, index < 3, 2.0) for index in range(30)])
+    score(writer, "trained_model", [episode(index, index < 3, 5.5 if index % 2 else -2.5) for index in range(30)])
+    verdict = written(writer)[0]["verdict"]
+    assert verdict.startswith("There are too few episodes") and "Its reward went from 2.00 to 1.50" in verdict
+
+
 def test_unknown_success_is_null_and_has_no_chart(tmp_path):
     writer = empty_run(tmp_path)
     writer.add_step(StepRow(step=1, reward=0.5, seconds=1))
