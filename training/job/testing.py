@@ -10,7 +10,7 @@ from training import report
 from training.job.budget import Allowance
 from training.job.job import Entry, Job
 from training.job.survey import Survey
-from training.report.model import BASELINE, label
+from training.report.model import phase_label
 from training.rollout.problems import evaluation_problems
 
 _MOST_TURNS = 20_000
@@ -76,11 +76,10 @@ def score(
         if is_model and not allowance.limited:
             job.engine.restore(None)  # A resume starts here with no cache or drafts, and must round the same way.
     if is_model and done < (1 if config.fit_to_minutes else len(entries)):
-        name = label(key.partition("@")[0].removeprefix(BASELINE))
         writer.notice(
             "few_tests",
-            f"The budget ran out with {done} of the test episodes finished ({name}). To measure more, raise minutes or "
-            "max_requests, lower max_turns, or use `gymdeck eval`.",
+            f"The budget ran out with {done} of the test episodes finished: {phase_label(key)}. To measure more, raise "
+            "minutes or max_requests, lower max_turns, or use `gymdeck eval`.",
         )
 
 

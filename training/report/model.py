@@ -149,6 +149,12 @@ def label(key: str) -> str:
     return _LABELS.get(key, key)
 
 
+def phase_label(phase: str) -> str:
+    """Names the agent of a test phase, and the test set if it is a further one."""
+    agent, _, test_set = phase.removeprefix(BASELINE).partition("@")
+    return label(agent).replace("_", " ") + (f" ({test_set})" if test_set else "")
+
+
 def read_results(stored: Mapping[str, Any] | None) -> Results | None:
     """None where there is no file, or it is not a report."""
     try:

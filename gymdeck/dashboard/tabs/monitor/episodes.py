@@ -15,7 +15,7 @@ from gymdeck.dashboard.visibility import Visibility
 from gymdeck.dashboard.web.events import Event, Updates, Who
 from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
 from training.report.failures import failure_of
-from training.report.model import BASELINE, label
+from training.report.model import phase_label
 from training.runs import EpisodeEntry
 from training.runs.episodes import Outcome
 
@@ -31,10 +31,7 @@ _REVEAL = 'watch("value", () => element.querySelector("[data-reveal]")?.scrollIn
 
 
 def _label(phase: str) -> str:
-    if phase == "grpo":
-        return "Training"
-    agent, _, test_set = phase.removeprefix(BASELINE).partition("@")
-    return f"Test: {label(agent).replace('_', ' ')}" + (f" ({test_set})" if test_set else "")
+    return "Training" if phase == "grpo" else f"Test: {phase_label(phase)}"
 
 
 @dataclass(frozen=True)
