@@ -14,11 +14,12 @@ from envs.errors import BadInput, unknown
 from training.config import RunConfig
 from training.config.resolve import changed
 from training.config.settings import FORMAT
-from training.runs import checkpoints, files
+from training.runs import checkpoints, files, trained
 from training.runs.episodes import EpisodeEntry, EpisodeIndex, Outcome
 from training.runs.failures import explain_death
 from training.runs.records import DecisionRow, StepRow, ValidationRow, WarmStartRow
 from training.runs.status import Status
+from training.runs.trained import Trained
 
 RESOLVED = "resolved.json"
 DECISIONS = "decisions.jsonl"
@@ -72,6 +73,13 @@ def _read_mapping(path: Path) -> dict[str, Any] | None:
     return data if isinstance(data, dict) else None
 
 
+def _read_trained(path: Path) -> Trained | None:
+    try:
+        return Trained.model_validate_json(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
 class Run:
     """A run folder, read as it grows. Thread-safe. Of a damaged folder, only `asked` and `config` raise."""
 
@@ -87,6 +95,8 @@ class Run:
         self._results = files.Cached(self.path / "metrics" / "results.json", _read_mapping)
         self._environment = files.Cached(self.path / "environment.json", _read_mapping)
         self._notices = files.Cached(self.path / files.NOTICES, _read_mapping)
+        self._ended_on = files.Cached(self.path / files.ENDED_ON, _read_trained)
+        self._unchanged: dict[Path, files.Cached[bool]] = {}
         self._steps = files.Tail(self.path / files.STEPS, lambda line, _: StepRow.model_validate_json(line))
         self._warm = files.Tail(self.path / files.WARM_START, lambda line, _: WarmStartRow.model_validate_json(line))
         self._validation = files.Tail(
@@ -230,6 +240,30 @@ class Run:
         """The folder of final weights, if they have been saved."""
         folder = self.path / "adapter"
         return folder if any(folder.glob("*.safetensors")) else None
+
+    @property
+    def steps_taken(self) -> Trained:
+        warm, grpo = (sum(row.step for row in rows) for rows in (self.warm_start(-1), self.steps(-1)))
+        return Trained(warm_start_steps=warm, grpo_steps=grpo)
+
+    @property
+    def ended_on(self) -> Trained | None:
+        """The steps that are in the final weights, if those have been saved."""
+        return self.steps_in(adapter) if (adapter := self.adapter) else None
+
+    def steps_in(self, weights: Path, grpo_step: int | None = None) -> Trained:
+        """The steps that are in a folder of this run's weights: the final ones, or those of `grpo_step`."""
+
+        def is_unchanged(file: Path) -> bool:
+            return trained.is_idle_adapter(file) or trained.is_copy_of_input(file, self.path)
+
+        file = weights / trained.ADAPTER_WEIGHTS
+        if self._unchanged.setdefault(file, files.Cached(file, is_unchanged)).get():
+            return Trained()
+        found = self._ended_on.get() or trained.from_notice(self.steps_taken, self.notices.get("kept_best", ""))
+        steps = found.grpo_steps if grpo_step is None else grpo_step
+        idle = trained.had_no_gradient(self.steps()[:steps])
+        return Trained(warm_start_steps=found.warm_start_steps, grpo_steps=0 if idle else steps)
 
     @property
     def results(self) -> dict[str, Any] | None:

@@ -22,6 +22,7 @@ from training.runs.episodes import head_of, line_of
 from training.runs.reader import DECISIONS, RESOLVED, Run
 from training.runs.records import DecisionRow, Phase, StepRow, ValidationRow, WarmStartRow
 from training.runs.status import State, Status
+from training.runs.trained import Trained
 
 _LIBRARIES = ("gymdeck", "torch", "transformers", "trl", "peft", "accelerate")
 _PROGRESS_SECONDS = 0.25
@@ -163,6 +164,10 @@ class RunWriter:
     def write_json(self, relative_path: str | Path, data: Any) -> None:
         if self.writes:
             files.write_json(self.path / relative_path, data)
+
+    def ended_on(self, warm_start_steps: int, grpo_steps: int) -> None:
+        """Records the steps that are in the final weights. With 0 and 0, they are those that the run began with."""
+        self.write_json(files.ENDED_ON, Trained(warm_start_steps=warm_start_steps, grpo_steps=grpo_steps).model_dump())
 
     def notice(self, code: str, message: str) -> None:
         """Something that the user must see. A later message with the same code takes its place."""

@@ -1,6 +1,10 @@
 """Run folders with invented scores, for testing what reads them."""
 
+import json
 import random
+
+import numpy as np
+from safetensors.numpy import save_file
 
 from envs.core import End, Episode, Problem, Reply, Step, Turn
 from training.config import RunConfig
@@ -35,6 +39,16 @@ def empty_run(path, **settings):
 
 def score(writer, phase, episodes):
     writer.add_episodes(phase, None, enumerate(episodes))
+
+
+def save_adapter(folder, strength=0.5):
+    """With a `strength` of 0 it is an adapter as training finds it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    layer = "base_model.model.model.layers.0.mlp.down_proj"
+    tensors = {f"{layer}.lora_{half}.weight": np.full((2, 2), fill, "f") for half, fill in (("A", 1), ("B", strength))}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "/models/tiny", "r": 2}))
+    return folder
 
 
 def whole_run(path, problems=64, steps=40, **settings):
