@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import random
+from contextlib import suppress
 from dataclasses import replace
 from types import TracebackType
 
+from envs.actions import Action
 from envs.core import End, Environment, Episode, Problem, Reply, Script, Step, Turn, key_of
-from envs.errors import InvalidAction
+from envs.errors import CallFailed, InvalidAction
 
 MAX_OBSERVATION_CHARS = 4000
 
@@ -37,46 +40,81 @@ class Attempt:
             self._max_turns = min(self._max_turns, own_limit)
         self._limit = max_observation_chars
         self.session = env.open(problem)
-        self.episode = Episode(problem, key, self._clipped(self.session.start))
+        self.episode = Episode(problem, key, self._clipped(self.session.start), returns=env.returns)
 
     @property
     def over(self) -> bool:
         return self.episode.end is not None
 
+    @property
+    def turns_left(self) -> int:
+        return self._max_turns - sum(turn.valid for turn in self.episode.turns)
+
     def act(self, reply: Reply | str) -> Turn:
-        """Play one reply. An invalid one costs the turn and a penalty, and the agent is told why."""
+        """Play one reply. An invalid one earns a penalty, and the agent is told why and tries that turn again.
+
+        So a slip neither dodges nor loses what the last turn pays. As many slips as turns forfeit the episode.
+        """
         if isinstance(reply, str):
             reply = Reply(reply)
+        turns, merit = self.episode.turns, None
         try:
             action = self._env.action_format.parse(reply.text)
             if reply.cut_off and not self._env.action_format.survives_cut(reply.text):
+                merit = self._merit(action)
                 raise InvalidAction(self._env.action_format.describe())
             self._env.prepare([(self.session, reply)])
-            turn = Turn(reply, self._clipped(self.session.step(action)))
+            turns.append(Turn(reply, self._clipped(self.session.step(action))))
         except InvalidAction as invalid:
-            advice = f"Your reply was cut off; keep it shorter. {invalid}" if reply.cut_off else str(invalid)
-            last, penalty = self.episode.last, self._env.invalid_reward
-            parts = {"invalid": penalty}
-            step = Step(advice, penalty, fixed=last.fixed, parts=parts, measures=last.measures, legal=last.legal)
-            turn = Turn(reply, self._clipped(step), valid=False)
-        self.episode.turns.append(turn)
-        if turn.step.unscored:
-            self.episode.error = turn.step.unscored
+            turns.append(Turn(reply, self._refusal(reply, invalid), False, merit))
+        if turns[-1].step.unscored:
+            self.episode.error = turns[-1].step.unscored
             self.finish(End.UNSCORED)
-        elif turn.step.done:
+        elif turns[-1].step.done:
             self.finish(End.DONE)
-        elif len(self.episode.turns) >= self._max_turns:
+        elif not self.turns_left or sum(not turn.valid for turn in turns) >= self._max_turns:
             self.finish(End.OUT_OF_TURNS)
-        return turn
+        return turns[-1]
 
     def finish(self, end: End) -> None:
-        turns = self.episode.turns
-        if self._env.returns == "last":
-            # The latest score stands; penalties for invalid replies are ours, and are not part of it.
-            turns = [turn for turn in turns if turn.valid][-1:] + [turn for turn in turns if not turn.valid]
-        self.episode.end = end
-        self.episode.reward = None if end is End.UNSCORED else round(sum(turn.step.reward for turn in turns), 10) + 0.0
+        episode = self.episode
+        episode.end, episode.reward = end, None
+        if end is not End.UNSCORED:
+            charge = 0.0
+            if episode.turns and not episode.turns[-1].valid:
+                self._forfeit()
+            elif end is End.OUT_OF_CONTEXT:
+                charge = self._env.forfeit_reward + self._turns_left_cost(0.0)
+            episode.reward = round(math.fsum(episode.turn_rewards) + charge, 10) + 0.0
         self.session.close()
+
+    def _merit(self, action: Action) -> float | None:
+        if self._env.free_text:
+            with suppress(InvalidAction, CallFailed):
+                return self.session.step(action).reward
+        return None
+
+    def _refusal(self, reply: Reply, invalid: InvalidAction) -> Step:
+        advice = f"Your reply was cut off; keep it shorter. {invalid}" if reply.cut_off else str(invalid)
+        last, penalty = self.episode.last, self._env.invalid_reward
+        step = Step(advice, penalty, False, last.fixed, {"invalid": penalty}, last.measures, legal=last.legal)
+        return self._clipped(step)
+
+    def _forfeit(self) -> None:
+        """Adds to the last penalty, so that the return is no more than the worst way of playing on would give."""
+        turns, charge = self.episode.turns, self._env.forfeit_reward
+        scores = [turn.step.reward for turn in turns if turn.valid]
+        if self._env.returns == "last" and scores:
+            charge = min(charge, *scores) - scores[-1]  # The running score could still have fallen.
+        paid = sum(turn.step.reward for turn in turns if not turn.valid)
+        charge += min(0.0, self._turns_left_cost(self._env.invalid_reward) - min(0.0, paid))
+        penalty = round(turns[-1].step.reward + charge, 10)
+        turns[-1] = replace(turns[-1], step=replace(turns[-1].step, reward=penalty, parts={"invalid": penalty}))
+
+    def _turns_left_cost(self, ceiling: float) -> float:
+        """Where turns cost something, leaving early must not pay: each turn left counts as the worst so far."""
+        rewards = [turn.step.reward for turn in self.episode.turns if turn.valid and self._env.returns == "sum"]
+        return self.turns_left * min(0.0, ceiling, *rewards)
 
     def _clipped(self, step: Step) -> Step:
         fits = len(step.observation) <= self._limit

@@ -7,6 +7,7 @@ The Turns of one attempt make an Episode. Episodes of one Problem make a group, 
 from __future__ import annotations
 
 import hashlib
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -94,6 +95,8 @@ class Turn:
     step: Step
     valid: bool = True
     """False when the reply did not parse or the action was refused."""
+    merit: float | None = None
+    """What a cut-off reply's text would have earned whole. It is never paid, and only ranks such replies."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,27 @@ class Episode:
     reward: float | None = None
     """The return. None until the episode ends, and for an unscored one."""
     error: str | None = None
+    returns: Literal["sum", "last"] = "sum"
+    """As `Environment.returns`."""
+
+    @property
+    def turn_rewards(self) -> list[float]:
+        """Each turn's own share of the return. A charge for how the episode ended falls on the last turn."""
+        shares, score = [], 0.0
+        for turn in self.turns:
+            if turn.valid and self.returns == "last":
+                shares.append(turn.step.reward - score)
+                score = turn.step.reward
+            else:
+                shares.append(turn.step.reward)
+        if shares and self.reward is not None:
+            shares[-1] = round(self.reward - math.fsum(shares[:-1]), 10)
+        return shares
+
+    @property
+    def forfeited(self) -> bool:
+        """Whether it ended on an invalid reply, so that the environment never gave its own ending."""
+        return self.reward is not None and bool(self.turns) and not self.turns[-1].valid
 
     @property
     def last(self) -> Step:
@@ -269,7 +293,11 @@ class Environment(ABC):
     scripts: Mapping[str, Script] = {}
     """Scripted baselines by name. `expert`, where there is one, also gives the warm start its demonstrations."""
     invalid_reward: float = -0.1
-    """What an unparseable or refused reply earns. Below any harmless valid action, or agents learn to stall."""
+    """What an unparseable, refused or cut-off reply earns: less than any action that the episode goes on from."""
+    forfeit_reward: float = 0.0
+    """Added to an episode that the agent leaves unfinished: no more than the worst ending pays."""
+    free_text: bool = False
+    """Whether an episode is one reply, judged as text, so that even a cut-off one has a merit."""
     returns: Literal["sum", "last"] = "sum"
     simulates: bool = False
     remote: bool = False

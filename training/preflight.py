@@ -78,17 +78,15 @@ def _check_sessions(env: Environment, processes: int) -> None:
 def _hold_to_the_first_attempt(writer: RunWriter, env: Environment) -> None:
     """On a resume, refuses a server that has changed, and scores episodes as before, whatever probing found today."""
     stored = writer.run.environment
-    if not stored or not env.remote:
+    if not stored or (not env.remote and "env_changed" in writer.run.notices):
         return
-    if stored.get("source_hash") and env.source_hash and stored["source_hash"] != env.source_hash:
+    if env.remote and stored.get("source_hash") and env.source_hash and stored["source_hash"] != env.source_hash:
         raise BadInput(
             "The server's tasks, actions or problems have changed since this run began, so its curves and scores would "
             f"mix two environments. Start a new run, or go on anyway: gymdeck resume {writer.path} --env-changed"
         )
-    env.invalid_reward, env.returns = (
-        stored.get("invalid_reward", env.invalid_reward),
-        stored.get("returns", env.returns),
-    )
+    for name in stored.keys() & {"invalid_reward", "forfeit_reward", "returns"}:
+        setattr(env, name, stored[name])
 
 
 def _keep_inputs(writer: RunWriter, env: Environment) -> None:
@@ -149,6 +147,7 @@ def _describe(writer: RunWriter, env: Environment) -> None:
         "caveats": caveats(env, config.levels, config.task),
         "source_hash": env.source_hash,
         "invalid_reward": env.invalid_reward,
+        "forfeit_reward": env.forfeit_reward,
         "returns": env.returns,
         "check": checked.model_dump(mode="json"),
     }

@@ -114,6 +114,8 @@ def describe_served(env: RemoteEnvironment, found: Findings, pages: Pages) -> No
     env.repeatable &= card.get("repeatable") is not False
     if options.invalid_reward is None and is_number(card.get("invalid_reward")):
         env.invalid_reward = float(card["invalid_reward"])
+        if is_number(card.get("forfeit_reward")):
+            env.forfeit_reward = float(card["forfeit_reward"])
 
 
 def fingerprint(prober: Prober, found: Findings, published: Any) -> str:

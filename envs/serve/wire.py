@@ -44,6 +44,7 @@ def describe(env: Environment, max_sessions: int) -> dict[str, Any]:
         "reply_tokens": env.reply_tokens,
         "quick": {name: env.quick_settings.get(name) for name in ("levels", "max_turns", "max_new_tokens")},
         "invalid_reward": env.invalid_reward,
+        "forfeit_reward": env.forfeit_reward,
         "returns": env.returns,
         "max_sessions": max_sessions,
         "simulates": env.simulates,

@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from envs import penalties
 from envs.actions import Action, ActionFormat, JsonAction, TaggedText
 from envs.core import AdvisingSession, Environment, Problem, Session, Step, session_expert
 from envs.errors import BadInput, GymdeckError, unknown
@@ -88,7 +89,7 @@ class _Declared(BaseModel):
     levels: Annotated[tuple[int, ...], BeforeValidator(_listed)] = Field(Environment.levels, min_length=1)
     max_turns: int = Field(Environment.max_turns, ge=1)
     reply_tokens: int = Field(Environment.reply_tokens, ge=1)
-    invalid_reward: float = Environment.invalid_reward
+    invalid_reward: float | None = None
     returns: Literal["sum", "last"] = "sum"
     reports_fixed: bool = False
     call_timeout: float = Field(CALL_TIMEOUT, gt=0)
@@ -114,7 +115,10 @@ class UserEnvironment(Environment):
         self.instructions = inspect.cleandoc(declared.instructions or ("" if written_for_us else kind.__doc__ or ""))
         self.tasks, self.levels = declared.tasks, declared.levels
         self.max_turns, self.reply_tokens = declared.max_turns, declared.reply_tokens
-        self.invalid_reward, self.returns = declared.invalid_reward, "last" if self._tools else declared.returns
+        self.returns = "last" if self._tools else declared.returns
+        self.free_text = self.max_turns == 1 and self.action_format.schema is None
+        if declared.invalid_reward is not None:
+            self.invalid_reward, self.forfeit_reward = declared.invalid_reward, 0.0
         self.simulates = callable(getattr(kind, "simulate", None))
         self.scripts = {"expert": session_expert} if callable(getattr(kind, "expert", None)) else {}
         self._reports_fixed = declared.reports_fixed
@@ -126,6 +130,18 @@ class UserEnvironment(Environment):
     @cached_property
     def repeatable(self) -> bool:  # type: ignore[override]
         return all(self.examples(3) == first for first in [self.examples(3)] * 2)
+
+    @cached_property
+    def invalid_reward(self) -> float:  # type: ignore[override]
+        return self._lows.invalid_reward(self.returns)
+
+    @cached_property
+    def forfeit_reward(self) -> float:  # type: ignore[override]
+        return self._lows.forfeit_reward(self.returns)
+
+    @cached_property
+    def _lows(self) -> penalties.Lows:
+        return penalties.probe(self, self.declared.call_timeout / 4)
 
     def open(self, problem: Problem) -> Session:
         return _UserSession(self, problem)

@@ -34,12 +34,12 @@ def test_replies_with_newlines_play_the_problem_that_was_asked_for(play):
     assert (rows[-1]["done"], rows[-1]["fixed"], rows[-1]["total_reward"]) == (True, True, episode.reward)
 
 
-def test_an_invalid_reply_costs_a_turn_and_a_blank_line_does_not(play):
+def test_an_invalid_reply_costs_a_penalty_and_a_blank_line_does_not(play):
     rows = play(b'\n"unclosed \xff\nrefuse\n""\n', f"{HERE}:Parity", "--json")
     assert [(row["valid"], row["reward"], row["done"]) for row in rows[1:]] == [
         (True, 0, False),
         (False, -0.1, False),
-        (False, -0.1, True),
+        (False, -0.1, False),
     ]
 
 

@@ -36,15 +36,19 @@ class Till(Environment):
 
 
 @seeded
-@given(st.lists(st.sampled_from([*"0129", "x", ""]), min_size=5, max_size=5), st.sampled_from(["sum", "last"]))
+@given(st.lists(st.sampled_from([*"0129", "x", ""]), min_size=9, max_size=9), st.sampled_from(["sum", "last"]))
 def test_the_return_the_ending_and_the_record_follow_from_the_replies(words, returns):
     env = Till()
     env.returns = returns
-    played = words[: words.index("9") + 1] if "9" in words else words
-    paid = [int(word) for word in played if word.isdecimal()]
+    played, paid = [], []
+    while "9" not in played and len(paid) < 5 and len(played) - len(paid) < 5:
+        played.append(words[len(played)])
+        paid = [int(word) for word in played if word.isdecimal()]
+    score = sum(paid if returns == "sum" else paid[-1:] if played[-1].isdecimal() else [])
     episode = play_script(env, env.problem(0), lambda seen, rng: f"<n>{words[len(seen.replies)]}</n>")
-    assert episode.reward == sum(paid if returns == "sum" else paid[-1:]) - 0.5 * (len(played) - len(paid))
-    assert (episode.end, episode.fixed) == ((End.DONE, True) if "9" in words else (End.OUT_OF_TURNS, False))
+    assert episode.reward == score - 0.5 * (len(played) - len(paid)) == sum(episode.turn_rewards)
+    assert len(episode.turn_rewards) == len(played)
+    assert (episode.end, episode.fixed) == ((End.DONE, True) if "9" in played else (End.OUT_OF_TURNS, False))
     assert [turn["valid"] for turn in json.loads(json.dumps(episode.record()))["turns"]] == [
         w.isdecimal() for w in played
     ]

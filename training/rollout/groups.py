@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
 from envs.core import Episode
+from envs.penalties import below
 
 Group = Sequence[Episode]
 
@@ -16,20 +18,54 @@ def mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
+def ranked_turn_rewards(group: Group) -> list[list[float] | None]:
+    """Each episode's `turn_rewards` as training must take them. None for an unscored one.
+
+    A penalty is set from the rewards that were seen beforehand, and a reply may earn less than any of them. So the
+    forfeited episodes are moved, together, to below each that was played out.
+    """
+    ranked = []
+    for episode in group:
+        shares = None if episode.reward is None else episode.turn_rewards
+        if shares and episode.forfeited:
+            shares[-1] = round(shares[-1] + _ranked_return(episode, group) - (episode.reward or 0.0), 10)
+        ranked.append(shares)
+    return ranked
+
+
+def _ranked_return(episode: Episode, group: Group) -> float:
+    assert episode.reward is not None
+    if not episode.forfeited:
+        return episode.reward
+    peers = [peer for peer in group if peer.reward is not None]
+    whole = [peer.reward or 0.0 for peer in peers if not peer.forfeited]
+    merits = [turn.merit for peer in peers for turn in peer.turns if turn.merit is not None]
+
+    def worth(one: Episode) -> float:
+        """Cut-off texts keep the order that the environment gives them, above replies with no text to judge."""
+        if not merits:
+            return one.reward or 0.0
+        return below(min(merits)) if one.turns[-1].merit is None else one.turns[-1].merit
+
+    best = max(worth(peer) for peer in peers if peer.forfeited)
+    drop = max(0.0, best - below(min(whole))) if whole else 0.0
+    return round(worth(episode) - drop, 10)
+
+
 def comparable_rewards(group: Group, repeatable: bool = True) -> list[float | None]:
-    """Rewards that differ only by what the agent did. None for an episode with nothing to be compared with.
+    """Returns, ranked as above, that differ only by what the agent did. None where there is nothing to compare with.
 
     Where a problem cannot be made to start the same way twice, each reward is taken relative to the episodes that
     happened to share its start; otherwise a lucky start would look like a good reply.
     """
+    returns = [None if episode.reward is None else _ranked_return(episode, group) for episode in group]
     if repeatable:
-        return [episode.reward for episode in group]
+        return returns
     rewards: list[float | None] = []
-    for episode in group:
-        peers = [peer.reward for peer in group if peer.start.observation == episode.start.observation]
-        scored = [reward for reward in peers if reward is not None]
-        alone = episode.reward is None or len(scored) < 2
-        rewards.append(None if alone else round((episode.reward or 0.0) - fmean(scored), 10))
+    for episode, own in zip(group, returns, strict=True):
+        same = [peer.start.observation == episode.start.observation for peer in group]
+        scored = [reward for reward in compress(returns, same) if reward is not None]
+        rewards.append(None if own is None or len(scored) < 2 else round(own - fmean(scored), 10))
     return rewards
 
 

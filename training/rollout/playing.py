@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from envs.attempt import MAX_OBSERVATION_CHARS, Attempt, scripted_reply
 from envs.core import Agent, End, Environment, Episode, Problem, Reply, Script, Step
@@ -104,7 +103,7 @@ def play(
             _fill_plans(agent, playing, waiting if env.repeatable else [])
             moves = [(seat.live.session, seat.plan[len(seat.live.episode.turns)][1]) for seat in playing]
             env.prepare([(session, reply) for session, reply in moves if reply is not None])
-            outages.run(partial(_advance, env, max_turns or env.max_turns), playing, pool)
+            outages.run(_advance, playing, pool)
             for seat in playing:
                 if seat.attempt and on_turn:
                     on_turn(seat.attempt.episode)
@@ -161,18 +160,13 @@ def _texts(seat: _Seat) -> list[tuple[str, str | None]]:
     return [(observation, reply.text if reply else None) for observation, reply in seat.plan]
 
 
-def _advance(env: Environment, max_turns: int, seat: _Seat) -> None:
+def _advance(seat: _Seat) -> None:
     attempt = seat.live
     reply = seat.plan[len(attempt.episode.turns)][1]
     if reply is not None:
         attempt.act(reply)
     elif attempt.episode.turns:
         attempt.finish(End.OUT_OF_CONTEXT)
-        # Where turns cost something, leaving early must not pay: each turn left is charged as the worst so far.
-        episode = attempt.episode
-        worst = min(0.0, *(turn.step.reward for turn in episode.turns))
-        turns_left = max(0, min(max_turns, env.turn_limit(seat.problem)) - len(episode.turns))
-        episode.reward = round((episode.reward or 0.0) + worst * turns_left, 10)
     else:
         attempt.episode.error = "The first prompt leaves no room for a reply. Raise max_context."
         attempt.finish(End.UNSCORED)

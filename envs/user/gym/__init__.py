@@ -116,8 +116,9 @@ def load_class(
     env = GymEnvironment(name, make, {}, instructions, call_timeout=timeout, unload=unload)
     env.max_turns = declared.get("max_turns", env.max_turns)
     env.reply_tokens = declared.get("reply_tokens", env.reply_tokens)
-    env.invalid_reward = declared.get("invalid_reward", env.invalid_reward)
     env.returns = declared.get("returns", env.returns)
+    env.invalid_reward = declared.get("invalid_reward", env.lows.invalid_reward(env.returns))
+    env.forfeit_reward = 0.0 if "invalid_reward" in declared else env.lows.forfeit_reward(env.returns)
     env.scripts = {"expert": session_expert} if callable(getattr(kind, "expert", None)) else {}
     return env
 

@@ -15,6 +15,7 @@ from gymnasium import Env, spaces
 from envs.actions import Action, JsonAction
 from envs.core import AdvisingSession, Environment, Problem, Session, Step, Understood
 from envs.errors import BadInput, InvalidAction
+from envs.penalties import Lows
 from envs.user import results
 from envs.user.arguments import seed_for
 from envs.user.calls import CALL_TIMEOUT, Caller, loading, reward_number, valid_text
@@ -29,7 +30,7 @@ _DEFAULT_TURNS = 100
 class _Probe:
     """What a few episodes of random actions showed."""
 
-    lowest_reward: float = 0.0
+    lows: Lows = field(default_factory=Lows)
     lengths: list[int | None] = field(default_factory=list)
     """None for an episode that had not ended when the probe left it."""
     renderings: list[str] = field(default_factory=list)
@@ -77,7 +78,8 @@ class GymEnvironment(Environment):
         self._registered_limit = first.spec.max_episode_steps if first.spec else None
         longest = max(length or _DEFAULT_TURNS for length in probe.lengths)
         self.max_turns = self._registered_limit or min(max(Environment.max_turns, 3 * longest), _DEFAULT_TURNS)
-        self.invalid_reward = probe.lowest_reward + Environment.invalid_reward
+        self.lows = probe.lows
+        self.invalid_reward, self.forfeit_reward = self.lows.invalid_reward("sum"), self.lows.forfeit_reward("sum")
         if isinstance(self.action_format, JsonAction):
             self.reply_tokens = min(Environment.reply_tokens, 8 + 16 * len(self.action_format.schema["properties"]))
         self.caveats = (f"Test problems of {name} differ from training ones by their seed alone.",)
@@ -122,7 +124,7 @@ class GymEnvironment(Environment):
                 action = self._actions.to_space(chosen) if chosen else env.action_space.sample()
                 observation, reward, terminated, truncated, info = env.step(action)
                 steps += 1
-                probe.lowest_reward = min(probe.lowest_reward, reward_number(reward))
+                probe.lows.add(reward_number(reward), terminated or truncated)
                 probe.reports_success |= bool(results.success(info))
                 if terminated or truncated:
                     probe.lengths[-1] = turn + 1

@@ -180,6 +180,7 @@ class TableEnvironment(Environment):
         if options.reward_weights and len(options.reward_weights) != len(names):
             raise BadInput(f"reward_weights needs one weight for each of these {len(names)}: {', '.join(names)}.")
         self._weights = dict(zip(names, options.reward_weights or [1.0] * len(names), strict=True))
+        self.forfeit_reward = sum(min(0.0, weight) for weight in self._weights.values())
         self._batches = bool(functions.names)
         self.action_format: ActionFormat = Completion() if functions.names else _TAGGED
         if self.tasks_are_answers and (options.classes or names == ["exact"]):

@@ -16,6 +16,7 @@ SAME = (
     "max_turns",
     "reply_tokens",
     "invalid_reward",
+    "forfeit_reward",
     "returns",
     "simulates",
     "repeatable",

@@ -40,7 +40,7 @@ class Game:
 
     @property
     def turns_left(self) -> int:
-        return self.max_turns - len(self.attempt.episode.turns)
+        return self.attempt.turns_left
 
     @property
     def flaw(self) -> str | None:

@@ -89,7 +89,7 @@ def test_giving_up_never_beats_playing_on(outcome_only):
     env = load("debugger", {"outcome_only": outcome_only})
     worst = play(env, "?", "?", "?").reward
     assert play(env, "Action: give up").reward <= worst < play(env, *[fix(WRONG)] * 3).reward
-    assert play(env, fix(WRONG), "Action: give up").reward <= play(env, fix(WRONG), "?", "?").reward
+    assert play(env, fix(WRONG), "Action: give up").reward <= play(env, *[fix(WRONG)] * 3).reward
     env.close()
 
 
