@@ -17,6 +17,7 @@ from pydantic import ValidationError
 from envs.core import Environment, Options
 from envs.errors import BadInput, unknown
 from envs.random_actions import random_script
+from envs.secret_options import filled, variables_in, without_secrets
 from envs.user import classes, table_spec
 from envs.user.calls import loading
 from envs.user.source import FILE_SPEC, hash_of, read_sources, split_spec
@@ -61,15 +62,30 @@ def built_in(name: str) -> type[Environment]:
 
 
 def parse_options(model: type[Options], options: Mapping[str, Any] | None) -> Options:
-    given = {str(key).strip().lower().replace("-", "_"): value for key, value in (options or {}).items()}
-    for key in given:
-        if key not in model.model_fields:
-            raise unknown("environment option", key, model.model_fields)
+    given = filled(_named(model, options or {}))
     try:
         return model.model_validate(given)
     except ValidationError as invalid:
         causes = "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors())
-        raise BadInput(f"Bad environment option. {causes}.") from None
+        raise BadInput(f"Bad environment option. {without_secrets(causes)}.") from None
+
+
+def _named(model: type[Options], options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {str(key).strip().lower().replace("-", "_"): value for key, value in options.items()}
+    for key in given:
+        if key not in model.model_fields:
+            raise unknown("environment option", key, model.model_fields)
+    return given
+
+
+def _to_store(model: type[Options], options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Checks the options, and gives a table's files their full paths. One that names a variable stays unread."""
+    given = _named(model, options)
+    unread = {key: value for key, value in given.items() if variables_in(value)}
+    parsed = parse_options(model, {key: value for key, value in given.items() if key not in unread})
+    if isinstance(parsed, TableOptions):
+        return parsed.anchored(folder).model_dump(mode="json", exclude_unset=True) | unread
+    return dict(options)
 
 
 def choices() -> list[str]:
@@ -134,11 +150,8 @@ def normalise(spec: str) -> str:
 
 def normalise_options(spec: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """`options` as a run should store them, or BadInput if they can be seen to be wrong without running anything."""
-    if model := options_model(spec):
-        parsed = parse_options(model, options)
-        if isinstance(parsed, TableOptions):
-            return parsed.anchored(Path.cwd()).model_dump(mode="json", exclude_unset=True)
-    return dict(options)
+    model = options_model(spec)
+    return _to_store(model, options, Path.cwd()) if model else dict(options)
 
 
 def options_model(spec: str) -> type[Options] | None:
@@ -192,8 +205,7 @@ def beside(folder: Path, spec: str, options: Mapping[str, Any]) -> tuple[str, di
         if kind_of(spec) in ("file", "table") and (path := local_path(f"{folder}/{spec}")) and path.exists():
             spec = f"{folder}/{spec}"
         if kind_of(spec) == "table":
-            parsed = cast(TableOptions, parse_options(TableOptions, options))
-            options = parsed.anchored(folder).model_dump(mode="json", exclude_unset=True)
+            options = _to_store(TableOptions, options, folder)
     return spec, options
 
 
@@ -231,14 +243,14 @@ def _load(
 ) -> Environment:
     match kind_of(spec):
         case "file":
-            return classes.load_file(spec, options)
+            return classes.load_file(spec, filled(options))
         case "table":
             from envs.user import table
 
             return table.load(spec, cast(TableOptions, parse_options(TableOptions, options)))
         case "library":
             prefix, name = _library(spec)
-            return _adapter(prefix).load(name, options)
+            return _adapter(prefix).load(name, filled(options))
         case "url":
             from envs.remote import RemoteOptions, connect
 
@@ -250,7 +262,7 @@ def _load(
             with loading(f"The plugin {spec!r}"):
                 kind = _plugins()[spec].load()
             if not (isinstance(kind, type) and issubclass(kind, Environment)):
-                return classes.load_class(kind, options)
+                return classes.load_class(kind, filled(options))
     return kind(parse_options(kind.options_model, options))
 
 

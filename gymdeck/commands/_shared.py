@@ -25,7 +25,8 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="One of the environment's own options; may be repeated. A server's credential goes in GYMDECK_ENV_TOKEN",
+        help="One of the environment's own options; may be repeated. Give a secret as KEY=env:VARIABLE. "
+        "A server's credential goes in GYMDECK_ENV_TOKEN",
     )
 
 

@@ -50,8 +50,10 @@ def _resolve(args: argparse.Namespace) -> tuple[RunConfig, str | None]:
 def run(args: argparse.Namespace) -> int:
     config, out = _resolve(args)
     if args.dry_run:
+        from envs.secret_options import require_storable
         from training.config.resolve import preview
 
+        require_storable(config.env_options)
         print(json.dumps(preview(config).model_dump(mode="json"), indent=2))
         return 0
 

@@ -9,9 +9,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from envs import registry
+from envs.secret_options import each_text
 from gymdeck.dashboard.web.access import Refused, Viewer
 from training.report.model import Averages, Results, agents_in, read_results
-from training.report.privacy import each_text, hide_private, public_config
+from training.report.privacy import hide_private, public_config
 from training.runs import Run
 
 _SHARED = "shared"
@@ -104,7 +105,7 @@ class Visibility:
         public = {key: results[key] for key in (*scores, *words) if key in results}
         if self.reads_text and "failures" in results:  # They quote replies.
             public["failures"] = results["failures"]
-        return self.data(public) if self.server else public
+        return self.data(public) if self.server or self.run.config.env_options else public
 
     def report(self) -> Results | None:
         """`results`, as types."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from envs.secret_options import HIDDEN, each_text
 from training import hub_client, report
 from training.policy.adapter_files import embedding_rows, template_in
 from training.publish.exported import write_player
@@ -68,7 +69,7 @@ def _introduction(weights: Weights, adapter: bool, licence: Mapping[str, str], r
 def _usage(run: Run, weights: Weights, where: str, base: str | None, warmed: bool) -> list[str]:
     config = run.config
     server = privacy.server_of(config)
-    environment = privacy.each_text(run.environment or {}, lambda text: privacy.hide_server(text, server))
+    environment = each_text(run.environment or {}, privacy.data_hider(config), keys=False)
     action_format = environment.get("action_format") or {}
     observation = next(iter(environment.get("examples") or ()), "The environment's first observation")
     # Training stops a reply at its closing tag, so only a warm start teaches the model to end its turn there.
@@ -79,11 +80,12 @@ def _usage(run: Run, weights: Weights, where: str, base: str | None, warmed: boo
     if config.grammar and "schema" in action_format:
         after += " Training and the scores above decoded under the action's JSON schema, which this example does not."
     start = "" if server else " `gymdeck serve` puts a local environment at a URL."
+    but = f", but for what reads {plain(HIDDEN)}" if HIDDEN in code else ""
     return [
         "With Gymdeck installed, `play.py` in this folder plays whole episodes against the environment's server, "
         f"under the settings that the model was scored with.{start}",
         "```sh\npython play.py URL 3\n```",
-        "This writes one reply with transformers alone. The prompt is the one used in training.",
+        f"This writes one reply with transformers alone. The prompt is the one used in training{but}.",
         f"```python\n{code}\n```",
         after,
     ]
@@ -136,7 +138,8 @@ def write_card(run: Run, weights: Weights, folder: Path, where: str, base: str |
         "## Training",
         markdown.training_sentence(results),
         "To repeat the run, save these settings as `config.json` and run `gymdeck train config.json`."
-        + (" Put the server's address in `env` first." if settings["env"] == privacy.SERVER else ""),
+        + (" Put the server's address in `env` first." if settings["env"] == privacy.SERVER else "")
+        + (f" The options that read `{HIDDEN}` are private: fill them in." if HIDDEN in rows else ""),
         f"```json\n{{\n{rows}\n}}\n```",
         plain(", ".join(f"{name} {version}" for name, version in versions.items())),
     ]

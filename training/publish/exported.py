@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from envs import registry
 from envs.core import Environment, Episode
 from envs.errors import BadInput
+from envs.secret_options import HIDDEN, leaves
 from training.config import RunConfig, validate
 from training.policy.model_process import ModelProcess
 from training.report import privacy
@@ -34,6 +36,12 @@ def write_player(config: RunConfig, folder: Path) -> None:
     shutil.copyfile(Path(__file__).with_name("play.py"), folder / "play.py")
 
 
+def _without_hidden(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_hidden(item) for key, item in value.items() if item != HIDDEN}
+
+
 class ExportedAgent:
     """The model in an exported `folder`, with the window, grammar and limits of its run. Close it to free the model."""
 
@@ -45,9 +53,15 @@ class ExportedAgent:
         self._config = validate(settings | {"model": str(folder)})
         self._process = ModelProcess()
 
-    def connect(self, url: str) -> Environment:
-        """The server at `url`, with the options that the run gave its own."""
-        return registry.load(url, self._config.env_options, os.environ.get("GYMDECK_ENV_TOKEN"))
+    @property
+    def private_options(self) -> list[str]:
+        """The options that the run gave its server, and that the export leaves out in whole or in part."""
+        return list(dict.fromkeys(path[0] for path, leaf in leaves(self._config.env_options) if leaf == HIDDEN))
+
+    def connect(self, url: str, options: Mapping[str, Any] | None = None) -> Environment:
+        """The server at `url`, with the options that the run gave its own. `options` supplies the private ones."""
+        options = _without_hidden(self._config.env_options) | dict(options or {})
+        return registry.load(url, options, os.environ.get("GYMDECK_ENV_TOKEN"))
 
     def play(self, env: Environment, episodes: int = 1) -> Iterator[Episode]:
         """Episodes of test problems, each as soon as it has ended."""

@@ -13,6 +13,7 @@ from types import MappingProxyType
 from typing import Any
 
 from envs.errors import BadInput, GymdeckError, unknown
+from envs.secret_options import each_text
 from training import report
 from training.data.chats import chat_rows
 from training.data.pairs import pairs_from_run
@@ -110,11 +111,9 @@ def _make(run: Run, part: str, draft: Path, target: Path, interrupt: Interrupt) 
     if part == "report":
         write_section(report.write_to(run, draft, charts=True), draft)
     elif part in _DATA:
-        server = privacy.server_of(run.config)
+        hide = privacy.data_hider(run.config)
         with draft.open("wb") as file:
-            for row in _rows(run, part):
-                shown = privacy.each_text(row, lambda text: privacy.hide_server(text, server)) if server else row
-                file.write(files.to_json(shown))
+            file.writelines(files.to_json(each_text(row, hide)) for row in _rows(run, part))
     else:
         _model(run, part == "merged", draft, target, interrupt)
 

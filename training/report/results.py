@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
+from envs.secret_options import HIDDEN
 from training.report import failures, privacy
 from training.report.diagnose import diagnose_training, with_collapse
 from training.report.model import BASELINE, MODELS, TRAINED, Results, Scores, Training, label
@@ -119,10 +120,11 @@ def build(run: Run, agents: Agents, notices: bool = True) -> Results:
     def public(text: str) -> str:
         return privacy.hide_private(text, config)
 
+    name = str(environment.get("name") or settings["env"])
     doubts = (*(environment.get("caveats") or ()), *caveats(agents, config.eval_greedy), *_met_in_training(run, agents))
     results = Results(
         verdict="",
-        environment=public(str(environment.get("name") or settings["env"])).replace(privacy.HIDDEN, "a server"),
+        environment=public(name).replace(HIDDEN, "a server") if privacy.server_of(config) else public(name),
         training_time_seconds=round(training.warm_start_seconds + training.grpo_seconds, 3),
         training=training,
         baseline_agents={
@@ -138,7 +140,7 @@ def build(run: Run, agents: Agents, notices: bool = True) -> Results:
         setattr(results, key, summary(agents[key]))
     for groups in results.failures.values():
         for group in groups:
-            group.last_reply = public(group.last_reply)
+            group.code, group.label, group.last_reply = map(public, (group.code, group.label, group.last_reply))
     if agents:
         results.decoding = _decoding(agents, config.eval_greedy, config.temperature)
     if test_sets := _test_sets(run):

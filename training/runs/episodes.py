@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from envs.core import Episode
+from envs.secret_options import without_secrets
 from training.runs import files
 
 Outcome = Literal["fixed", "failed", "unknown", "unscored"]
@@ -33,7 +34,8 @@ def line_of(phase: str, step: int | None, group: int, episode: Episode) -> bytes
     """The short fields come before `start`, so that indexing need not parse the transcript."""
     record = episode.record()
     head = {"phase": phase, "step": step, "group": group} | {name: record[name] for name in _HEAD}
-    return files.to_json(head | {"start": record["start"]} | record)
+    rest = {"start": record["start"]} | {name: value for name, value in record.items() if name not in _HEAD}
+    return files.to_json(head | without_secrets(rest))
 
 
 def head_of(line: bytes) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any
 
 from envs.core import Episode
 from envs.errors import BadInput
+from envs.secret_options import without_secrets
 from training.config import RunConfig, validate
 from training.config.settings import FORMAT
 from training.runs import checkpoints, files
@@ -163,7 +164,7 @@ class RunWriter:
 
     def write_json(self, relative_path: str | Path, data: Any) -> None:
         if self.writes:
-            files.write_json(self.path / relative_path, data)
+            files.write_json(self.path / relative_path, without_secrets(data))
 
     def ended_on(self, warm_start_steps: int, grpo_steps: int) -> None:
         """Records the steps that are in the final weights. With 0 and 0, they are those that the run began with."""
@@ -172,7 +173,7 @@ class RunWriter:
     def notice(self, code: str, message: str) -> None:
         """Something that the user must see. A later message with the same code takes its place."""
         with self._lock:
-            notices = self.run.notices
+            notices, message = self.run.notices, without_secrets(message)
             if self.writes and notices.get(code) != message:
                 print(f"Notice: {message}", flush=True)
                 self.write_json(files.NOTICES, notices | {code: message})

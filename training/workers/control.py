@@ -16,7 +16,7 @@ from typing import Any
 
 import filelock
 
-from envs import registry
+from envs import registry, secret_options
 from envs.errors import BadInput, GymdeckError
 from training.config import RunConfig, validate
 from training.machine import devices, hardware
@@ -106,6 +106,7 @@ def start(
 
     With `in_this_process` none is started, and the caller must go on to be the worker.
     """
+    secret_options.require_storable(config.env_options)
     run_id = run_id or new_id()
     folder = Run(out).path if out else Runs(root).root / _name(config, run_id)
     if folder.parent == Runs(root).root:
@@ -143,6 +144,7 @@ def resume(
     config = validate(config.model_dump() | dict(changes or {}))
     if run.status.live:
         raise _already_live(run)
+    secret_options.filled(config.env_options)
     if not in_this_process:
         _check_machine(config)
     with _start_lock(run.path):

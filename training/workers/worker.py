@@ -19,6 +19,7 @@ from types import FrameType
 from typing import NoReturn
 
 from envs.errors import BadInput, GymdeckError
+from envs.secret_options import without_secrets
 from training.machine import devices, hardware
 from training.runs import failures, files, log, processes
 from training.runs.progress import remaining_seconds
@@ -138,6 +139,7 @@ class _Supervisor:
         self.writer.request_stop()
 
     def run(self, job: Job) -> NoReturn:
+        sys.stdout, sys.stderr = log.WithoutSecrets(sys.stdout), log.WithoutSecrets(sys.stderr)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
         for watch in (self._enforce_stop, self._watch_folder):
@@ -180,7 +182,7 @@ class _Supervisor:
             # A credential may be a whole header, of which a library would quote only the value.
             if secret and len(value := re.split(r"[\s:]", secret.strip())[-1]) >= 6:
                 text = text.replace(value, "[hidden]")
-        return text
+        return without_secrets(text)
 
     def _say(self, text: str) -> None:
         with suppress(OSError, ValueError):

@@ -56,7 +56,8 @@ def test_every_part_is_exported_and_merged_weights_compute_what_the_adapter_does
 
 
 def test_the_exported_script_plays_a_server_as_the_run_would(finished, tmp_path, no_charts, monkeypatch, capsys):
-    finished.update_config(finished.config.model_copy(update={"history": 0, "max_turns": 2, "levels": (1,)}))
+    changes = {"history": 0, "max_turns": 2, "levels": (1,), "env_options": {"reset_args": {"note": "private"}}}
+    finished.update_config(finished.config.model_copy(update=changes))
     (folder,) = export(finished.path, tmp_path / "out", ["adapter"])
     with served(env := registry.load("payments")) as url:
         monkeypatch.setattr("sys.argv", ["play.py", url, "2"])
@@ -64,7 +65,8 @@ def test_the_exported_script_plays_a_server_as_the_run_would(finished, tmp_path,
         engine = Engine(loading.load(str(finished.path / "adapter")))
         agent = ModelAgent(engine, finished.config, env.prompt, env.action_format)
         expected = play(env, agent, evaluation_problems(env, "test", [1], None, 2, 0), max_turns=2)
-    printed = capsys.readouterr().out
+    printed, remarks = capsys.readouterr()
+    assert "give --reset-args" in remarks
     assert re.findall("^> (.*)", printed, re.MULTILINE) == [turn.reply.text for one in expected for turn in one.turns]
     assert re.findall(r"Reward: (\S+)\. ", printed) == [str(one.reward) for one in expected]
 
