@@ -21,8 +21,8 @@ from training.evaluation.limits import expert_obstacle
 from training.policy.adapter_files import adapter_base, adapter_settings, holds_adapter
 from training.rollout.curriculum import Curriculum
 from training.rollout.problems import caveats
-from training.runs import RunWriter
-from training.warm_start.choosing import choose, first_weights, keep_copy
+from training.runs import RunWriter, inputs
+from training.warm_start.choosing import choose, first_weights
 from training.warm_start.sources import read_once
 from training.workers.ranks import Ranks
 
@@ -46,7 +46,7 @@ def prepare(writer: RunWriter, ranks: Ranks, credential: str | None) -> Environm
 
     def connect(rank: int) -> None:
         if rank == ranks.index:
-            opened.append(registry.load(config.env, config.env_options, credential, say))
+            opened.append(registry.load(*inputs.environment(config, writer.path), credential, say))
             _check_sessions(opened[0], ranks.count)
 
     try:
@@ -54,7 +54,6 @@ def prepare(writer: RunWriter, ranks: Ranks, credential: str | None) -> Environm
             ranks.each(partial(connect, rank))
         env = opened[0]
         _hold_to_the_first_attempt(writer, env)
-        ranks.first(lambda: _keep_inputs(writer, env))
         writer.update_config(_resolved(writer, env))
         ranks.first(lambda: None if writer.completed("check") else _describe(writer, env))
     except BaseException:
@@ -87,14 +86,6 @@ def _hold_to_the_first_attempt(writer: RunWriter, env: Environment) -> None:
         )
     for name in stored.keys() & {"invalid_reward", "forfeit_reward", "returns"}:
         setattr(env, name, stored[name])
-
-
-def _keep_inputs(writer: RunWriter, env: Environment) -> None:
-    config = writer.config
-    if config.from_run:
-        keep_copy(writer.path, "from_run", config.from_run)
-    if config.warm_start_from and choose(env, config, writer.path)[0] in ("adapter", "sft", "dpo"):
-        keep_copy(writer.path, "warm_start", config.warm_start_from)
 
 
 def _resolved(writer: RunWriter, env: Environment) -> RunConfig:

@@ -12,7 +12,7 @@ from envs.user.source import split_spec
 from gymdeck.dashboard.datasets import KeptFiles
 from gymdeck.dashboard.visibility import short_name
 from training.rollout.endpoint import is_endpoint
-from training.runs import Runs
+from training.runs import Runs, inputs
 from training.runs.weights import find_weights
 
 
@@ -51,6 +51,14 @@ class Catalogue:
         if kind == "table" and registry.local_path(spec) and spec not in self._used("env") | self._uploaded_tables():
             raise BadInput(f"No table named {short_name(name)} has been uploaded. Upload it in Setup, under Table.")
         return spec
+
+    def readable(self, spec: str) -> str:
+        """`spec`, or for a table that is gone, the copy that the newest run on it kept."""
+        path = registry.local_path(spec)
+        if path is None or path.exists():
+            return spec
+        runs = (run for run in self._runs.all() if not run.damage and run.asked.env == spec)
+        return next((str(copy) for run in runs if (copy := inputs.own_copy(run.path, "table", path)).exists()), spec)
 
     def env_name(self, spec: str) -> str:
         """The word for `spec` that `env` accepts."""
@@ -93,15 +101,14 @@ class Catalogue:
         return next((name for name, path in self._source_paths().items() if path == source), source)
 
     def remove(self, kept: KeptFiles, name: str) -> None:
-        """Deletes an upload, unless an unfinished run still needs it."""
+        """Deletes an upload, unless an unfinished run of an earlier release has no copy of its own."""
         path = kept.path(name)
         for run in self._runs.all():
             if run.damage or run.status.state == "finished":
                 continue
-            own_copy = (run.path / "inputs").is_dir()
-            needed = [run.config.env, *([] if own_copy else [run.config.warm_start_from])]
-            if str(path) in needed or str(path.resolve()) in needed:
-                raise BadInput(f"The run {run.name} needs {name} in order to finish. Finish or delete that run first.")
+            for purpose, source in (("table", run.config.env), ("warm_start", run.config.warm_start_from)):
+                if source in (str(path), str(path.resolve())) and not inputs.own_copy(run.path, purpose, path).exists():
+                    raise BadInput(f"The run {run.name} needs {name} to finish. Finish or delete that run first.")
         kept.remove(name)
 
     def _source_paths(self) -> dict[str, str]:

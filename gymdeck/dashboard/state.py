@@ -86,7 +86,7 @@ class DashboardState:
         self.catalogue.require_launched_code(spec, options)
         self.require_free(spec)
         self.games.leave_server(spec)
-        opened = registry.load(spec, options, self._credentials.get(spec), say)
+        opened = registry.load(self.catalogue.readable(spec), options, self._credentials.get(spec), say)
         self._last_opened = _identity(spec, options), opened
         return opened
 

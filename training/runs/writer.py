@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import secrets
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -18,7 +19,7 @@ from envs.errors import BadInput
 from envs.secret_options import without_secrets
 from training.config import RunConfig, validate
 from training.config.settings import FORMAT
-from training.runs import checkpoints, files
+from training.runs import checkpoints, files, inputs
 from training.runs.episodes import head_of, line_of
 from training.runs.reader import DECISIONS, RESOLVED, Run
 from training.runs.records import DecisionRow, Phase, StepRow, ValidationRow, WarmStartRow
@@ -53,15 +54,18 @@ def require_empty(path: Path) -> None:
 
 
 def create(config: RunConfig, path: str | Path, run_id: str | None = None) -> Run:
-    """A new run folder, with no worker. Never touches a folder that holds anything."""
-    run, now = Run(path), time.time()
+    """A new run folder, with its inputs and no worker. Never touches a folder that holds anything."""
+    run = Run(path)
     require_empty(run.path)
-    files.write_json(run.path / files.STATUS, Status(state="starting", started=now, heartbeat=now).model_dump())
-    header = {"format": FORMAT, "id": run_id or new_id(), "created": now, "versions": _versions()}
     try:
+        inputs.keep(config, run.path)
+        now = time.time()
+        files.write_json(run.path / files.STATUS, Status(state="starting", started=now, heartbeat=now).model_dump())
+        header = {"format": FORMAT, "id": run_id or new_id(), "created": now, "versions": _versions()}
         files.write_json(run.path / files.CONFIG, header | config.model_dump(mode="json"))
-    except OSError:
-        (run.path / files.STATUS).unlink()  # Or the folder would be refused when there is room again.
+    except BaseException:  # What is left would make the folder be refused at the next try.
+        shutil.rmtree(run.path / inputs.FOLDER, ignore_errors=True)
+        (run.path / files.STATUS).unlink(missing_ok=True)
         raise
     return run
 

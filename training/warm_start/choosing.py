@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import shutil
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -15,10 +13,8 @@ from training.config import RunConfig
 from training.data.examples import source_of
 from training.policy.fields import branches
 from training.rollout.endpoint import is_endpoint, parse_endpoint
+from training.runs.inputs import own_copy
 from training.runs.weights import weights_of
-
-_INPUTS = "inputs"
-_TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state\w*)\.pth?|training_args\.bin")
 
 
 def choose(env: Environment, config: RunConfig, folder: Path) -> tuple[str, str | None]:
@@ -54,29 +50,6 @@ def first_weights(env: Environment, config: RunConfig, folder: Path, of_warm_sta
         return own_copy(folder, "from_run", config.from_run)
     source, origin = choose(env, config, folder) if config.warm_start_from else (None, None)
     return weights_of(Path(str(origin))) if source == "adapter" else None
-
-
-def own_copy(folder: Path, purpose: str, origin: str) -> Path:
-    """Where the run in `folder` keeps its copy of `origin`."""
-    return folder / _INPUTS / purpose / Path(origin).name
-
-
-def keep_copy(folder: Path, purpose: str, origin: str) -> None:
-    """Copies a data file or a run's weights into the run, which can then be resumed when they are gone."""
-    copy, source = own_copy(folder, purpose, origin), Path(origin).expanduser()
-    if copy.exists():
-        return
-    draft = copy.with_name(".copying")
-    draft.parent.mkdir(parents=True, exist_ok=True)
-    if source.is_dir():
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        for file in weights_of(source).iterdir():
-            if file.is_file() and not _TRAINER_STATE.fullmatch(file.name):
-                shutil.copyfile(file, draft / file.name)
-    else:
-        shutil.copyfile(source, draft)
-    draft.rename(copy)
 
 
 def _lender(env: Environment, kind: type, only: str | None = None) -> str | None:

@@ -20,7 +20,7 @@ from envs import registry, secret_options
 from envs.errors import BadInput, GymdeckError
 from training.config import RunConfig, validate
 from training.machine import devices, hardware
-from training.runs import checkpoints, files, processes, storage
+from training.runs import checkpoints, files, inputs, processes, storage
 from training.runs.failures import OUT_OF_DISK, explain_death, explain_error
 from training.runs.reader import Run, Runs
 from training.runs.status import Folder, Status, Worker
@@ -119,8 +119,9 @@ def start(
         _check_machine(config)
     with _start_lock(folder):
         try:
+            inputs.require_parent(config, folder)
             run = create(config, folder, run_id)
-        except OSError:
+        except BaseException:
             if not out:
                 shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -154,6 +155,8 @@ def resume(
         if before.state == "finished":
             raise BadInput(f"The run {run.name} has finished. To train again, start a new run from its config.json.")
         _check_source(run, env_changed)
+        inputs.require_parent(config, run.path)
+        inputs.keep(config, run.path)
         _kill_all(run.stored_status)
         (run.path / files.STOP).unlink(missing_ok=True)
         checkpoints.prune(run.path, config.keep_checkpoints)
@@ -179,7 +182,7 @@ def _check_source(run: Run, env_changed: bool) -> None:
         current, change = None, "The server changed"
     else:
         current, change = (
-            registry.source_hash(run.config.env, run.config.env_options),
+            registry.source_hash(*inputs.environment(run.config, run.path, edited=True)),
             "The environment's file was edited",
         )
         if current in (None, record["source_hash"]):
@@ -298,6 +301,12 @@ def stop(run: Run, *, wait: bool = False, force: bool = False) -> None:
         threading.Thread(target=wait_then_kill, daemon=True).start()
 
 
+def _built_on(run: Run) -> Run | None:
+    """A run beside this one whose base model is in this one's folder. A base model is the one input not copied."""
+    others = (other for other in Runs(run.path.parent).all() if other.path != run.path and not other.damage)
+    return next((other for other in others if Path(other.config.model).is_relative_to(run.path)), None)
+
+
 def delete(run: Run) -> None:
     """Deletes the folder, and its copy in lasting storage, which would otherwise come back at the next restart."""
     if not any((run.path / name).exists() for name in (files.CONFIG, files.STATUS)):
@@ -305,6 +314,8 @@ def delete(run: Run) -> None:
     with locked(run.path / files.LOCK):
         if run.status.live:
             raise BadInput(f"The run {run.name} is {run.status.state}. Stop it before deleting it.")
+        if other := _built_on(run):
+            raise BadInput(f"The model of the run {other.name} is in {run.name}. Delete {other.name} first.")
         _kill_all(run.stored_status)
         storage.forget(run)
         if run.path.is_symlink():

@@ -1,0 +1,132 @@
+"""A run's own copies of what it was given. They are taken before the run exists, so it outlives every original."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from envs import registry
+from envs.errors import BadInput
+from envs.user.rows import MAX_DATA_BYTES
+from envs.user.source import FILE_SPEC, sources_of, split_spec
+from training.config import RunConfig
+from training.runs import files
+from training.runs.weights import weights_of
+
+FOLDER = "inputs"
+_TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state\w*)\.pth?|training_args\.bin")
+
+
+def own_copy(folder: Path, purpose: str, origin: str | Path) -> Path:
+    """Where the run in `folder` keeps its copy of `origin`. Code keeps its whole path, so that its imports work."""
+    path = Path(origin)
+    return folder / FOLDER / purpose / (path.relative_to(path.anchor) if purpose == "code" else path.name)
+
+
+def keep(config: RunConfig, folder: Path) -> None:
+    """Copies in whatever is there to copy. Weights and examples are taken once, and an environment's files afresh."""
+    try:
+        if config.from_run:
+            _keep_once(Path(config.from_run), own_copy(folder, "from_run", config.from_run))
+        source = config.warm_start_from
+        if source and source not in registry.BUILT_IN and config.warm_start not in ("teacher", "borrow"):
+            _keep_once(Path(source), own_copy(folder, "warm_start", source))
+        _keep_environment(config, folder)
+    except (FileNotFoundError, PermissionError) as error:
+        if Path(error.filename or folder).is_relative_to(folder):
+            raise
+        raise BadInput(
+            f"Cannot copy {error.filename} into the run: {error.strerror}. Restore it, or choose another."
+        ) from None
+
+
+def require_parent(config: RunConfig, folder: Path) -> None:
+    parent = config.from_run
+    if parent and not own_copy(folder, "from_run", parent).exists() and not os.path.isdir(os.path.expanduser(parent)):
+        raise BadInput(f"The run {Path(parent).name} is gone, so it cannot be trained further. Choose another.")
+
+
+def environment(config: RunConfig, folder: Path, edited: bool = False) -> tuple[str, dict[str, Any]]:
+    """The spec and options that load the environment of the run in `folder`.
+
+    A table is read from the run's copy, or with `edited` from the original while there is one. Code runs where it is
+    while it is there, because it may read files beside itself.
+    """
+
+    def chosen(purpose: str, path: Path, original_first: bool) -> Path:
+        copy = own_copy(folder, purpose, path)
+        return copy if copy.is_file() and not (original_first and path.is_file()) else path
+
+    def code(spec: str) -> str:
+        if not FILE_SPEC.fullmatch(spec):
+            return spec
+        path, name = split_spec(spec)
+        return f"{chosen('code', path, True)}:{name}".removesuffix(":")
+
+    spec, options = config.env, dict(config.env_options)
+    if registry.stored_kind(spec) == "file":
+        return code(spec), options
+    if table := registry.local_path(spec):
+        spec = str(chosen("table", table, edited))
+    if registry.stored_kind(spec) == "table" and isinstance(options.get("reward"), list):
+        options["reward"] = [code(reward) for reward in options["reward"]]
+    return spec, options
+
+
+def _keep_once(source: Path, copy: Path) -> None:
+    """What is neither weights nor a data file is left out, for the worker to refuse with its cause."""
+    source = Path(os.path.expanduser(source))
+    if copy.exists():
+        return
+    if os.path.isdir(source):
+        _keep_weights(source, copy)
+    else:
+        _keep_file(source, copy)
+
+
+def _keep_weights(source: Path, copy: Path) -> None:
+    weights = weights_of(source)
+    given = [file for file in weights.iterdir() if not file.is_dir() and not _TRAINER_STATE.fullmatch(file.name)]
+    if not {"adapter_config.json", "config.json"} & {file.name for file in given}:
+        return
+    draft = copy.with_name(".copying")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    for file in given:
+        if weights != source:  # A run never rewrites saved weights, so a hard link is as good as a copy.
+            with suppress(OSError):
+                os.link(file, draft / file.name)
+                continue
+        shutil.copyfile(file, draft / file.name)
+    draft.rename(copy)
+
+
+def _keep_environment(config: RunConfig, folder: Path) -> None:
+    kind = registry.stored_kind(config.env)
+    if kind not in ("file", "table"):
+        return
+
+    def source_of(purpose: str, path: Path) -> Path:
+        """A run that is trained further hands on its copy of a file that is gone."""
+        is_lost = config.from_run and not path.exists() and not own_copy(folder, purpose, path).exists()
+        return own_copy(Path(str(config.from_run)), purpose, path) if is_lost else path
+
+    if kind == "table" and (table := registry.local_path(config.env)):
+        _keep_file(source_of("table", table), own_copy(folder, "table", table))
+    for path in registry.code_files(config.env, config.env_options):
+        main, copy = source_of("code", path), own_copy(folder, "code", path)
+        for file in sources_of(main):
+            _keep_file(file, Path(os.path.normpath(copy.parent / os.path.relpath(file, main.parent))))
+
+
+def _keep_file(source: Path, copy: Path) -> None:
+    if not os.path.isfile(source) or source.stat().st_size > MAX_DATA_BYTES:
+        return
+    if not (copy.exists() and filecmp.cmp(source, copy, shallow=False)):
+        with source.open("rb") as old, files.replacing(copy) as new:
+            shutil.copyfileobj(old, new)
