@@ -13,6 +13,7 @@ from importlib import metadata
 from envs.errors import BadInput, unknown
 from gymdeck import commands
 from training.console.terminal import exit_status
+from training.machine import telemetry
 
 
 def _parsers(only: str | None) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -61,4 +62,5 @@ def _dispatch(words: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    telemetry.turn_off()
     return exit_status(lambda: _dispatch(sys.argv[1:] if argv is None else argv))

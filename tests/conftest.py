@@ -1,11 +1,10 @@
 import gc
-import os
 
 import pytest
 
+import training.policy  # noqa: F401 - As in a worker, it comes before PEFT, which some tests import themselves.
 from tests import tiny
 
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # With torch and Gradio loaded, each full collection takes half a second.
 gc.set_threshold(20_000, 20, 50)
 

@@ -3,14 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 from trl import GRPOConfig
 
 from envs.errors import BadInput, GymdeckError
 from tests.training.workers.helpers import writer_at
 from training import rehearsal
 from training.config import RunConfig
-from training.machine import children, devices
+from training.machine import devices
 from training.policy import loading
 from training.policy.engine import Engine
 from training.workers.ranks import Ranks
@@ -58,17 +57,3 @@ def test_a_trial_update_leaves_no_trace_and_finds_an_overflow(job):
     engine.weights_changed()
     with pytest.raises(BadInput, match="not finite"):
         rehearsal.full_update(engine)
-
-
-def test_no_model_asks_the_hub_for_kernels(tiny_model, monkeypatch):
-    """Ours is loaded by us, and TRL loads a reference model by itself in the worker's environment."""
-    asked = []
-    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
-    monkeypatch.setattr(
-        transformers.PreTrainedModel, "set_use_kernels", lambda self, wanted, *rest: asked.append(wanted)
-    )
-    transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
-    loading.load(tiny_model)
-    monkeypatch.setenv("USE_HUB_KERNELS", children.environment()["USE_HUB_KERNELS"])
-    transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
-    assert asked == [True, False, False]

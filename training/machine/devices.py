@@ -190,8 +190,7 @@ def asked() -> str:
 
 def variables(device: str = "auto", processes: int = 1) -> dict[str, str]:
     """The environment variables that hold a process, and every library in it, to a device."""
-    # On CUDA, transformers would otherwise fetch kernels from the Hub and run them, at every load of a model.
-    chosen = {DEVICE_VARIABLE: device, "USE_HUB_KERNELS": "0"}
+    chosen = {DEVICE_VARIABLE: device}
     if device in ("cpu", "mps"):
         return chosen | {"CUDA_VISIBLE_DEVICES": ""}
     # A process sees only the cards that the run uses. With more, the Trainer chooses DataParallel, which TRL refuses.

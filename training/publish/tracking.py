@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from envs.errors import BadInput, GymdeckError, unknown
@@ -30,12 +32,54 @@ def _check_trackers(names: Sequence[str]) -> None:
             raise BadInput(f"The tracker {name} is not installed, or is turned off. Install it: pip install {package}")
 
 
+def _without_paths(callback: Any) -> Any:
+    """A tracker's callback sends the trainer's and the model's settings in `setup`. This one names no folder there."""
+
+    class WithoutPaths(callback):
+        def setup(self, args: Any, state: Any, model: Any, *more: Any, **named: Any) -> None:
+            args = copy.copy(args)
+            args.output_dir = Path(args.output_dir).name
+            places = [(model.config, "_name_or_path")]
+            places += [(adapter, "base_model_name_or_path") for adapter in getattr(model, "peft_config", {}).values()]
+            paths = [(owner, name, path) for owner, name in places if os.path.isabs(path := getattr(owner, name) or "")]
+            try:
+                for owner, name, path in paths:
+                    setattr(owner, name, Path(path).name)
+                super().setup(args, state, model, *more, **named)
+            finally:
+                for owner, name, path in paths:
+                    setattr(owner, name, path)
+
+    return WithoutPaths
+
+
+@contextmanager
+def _callbacks_without_paths(names: Sequence[str]) -> Iterator[None]:
+    from transformers.integrations import INTEGRATION_TO_CALLBACK
+
+    stock = {name: INTEGRATION_TO_CALLBACK[name] for name in names}
+    INTEGRATION_TO_CALLBACK.update({name: _without_paths(callback) for name, callback in stock.items()})
+    try:
+        yield
+    finally:
+        INTEGRATION_TO_CALLBACK.update(stock)
+
+
 def _start(writer: RunWriter) -> Any:
     import wandb
 
     config = writer.config
     # The console, the command line and the code can each hold a server's URL.
-    private = wandb.Settings(console="off", x_disable_meta=True, save_code=False, disable_git=True, quiet=True)
+    private = wandb.Settings(
+        console="off",
+        host="gymdeck",
+        x_disable_meta=True,
+        x_disable_stats=True,
+        x_save_requirements=False,
+        save_code=False,
+        disable_git=True,
+        quiet=True,
+    )
     try:
         return wandb.init(
             project=config.wandb_project or os.environ.get("WANDB_PROJECT") or "gymdeck",
@@ -73,12 +117,20 @@ def _log_results(tracked: Any, writer: RunWriter) -> None:
 
 @contextmanager
 def tracking(writer: RunWriter) -> Iterator[None]:
-    """Starts or resumes the W&B run, if one is asked for. At the end it gets the scores and the charts."""
-    if writer.config.report_to:
-        _check_trackers(writer.config.report_to)
-    if "wandb" not in writer.config.report_to or not writer.writes:
+    """Gets ready the trackers that are asked for."""
+    names = writer.config.report_to
+    with ExitStack() as trackers:
+        if names:
+            _check_trackers(names)
+            trackers.enter_context(_callbacks_without_paths(names))
+        if "wandb" in names and writer.writes:
+            trackers.enter_context(_wandb_run(writer))
         yield
-        return
+
+
+@contextmanager
+def _wandb_run(writer: RunWriter) -> Iterator[None]:
+    """Starts or resumes the W&B run. At the end it gets the scores and the charts."""
     tracked, failed = _start(writer), True
     try:
         yield

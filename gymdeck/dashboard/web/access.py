@@ -88,7 +88,8 @@ class Access:
         """Only this machine can connect, and whoever does is the owner."""
         self._sign_ins: dict[str, float] = {}
         """Each cookie that marks the owner, with the time at which it expires."""
-        self._hub_sign_outs: set[str] = set()
+        self._hub_sign_ins: set[str] = set()
+        """The owners' Hugging Face sign-ins since this start. Gradio's cookie alone would outlast signing out."""
         self._wrong = RateLimit(WRONG_PASSWORDS_A_MINUTE)
 
     @property
@@ -131,27 +132,35 @@ class Access:
     def sign_out(self, connection: HTTPConnection) -> None:
         """Makes this browser's cookies worthless, so that a copy of one cannot be used afterwards."""
         self._sign_ins.pop(connection.cookies.get(COOKIE, ""), None)
-        if (self.hub_name(connection) or "").lower() in self._owners:
-            self._hub_sign_outs.add(_fingerprint(connection.scope["session"]["oauth_info"]))
+        self._hub_sign_ins.discard(self.hub_owner(connection) or "")
+
+    def sign_in_by_hub(self, connection: HTTPConnection, before: str | None) -> None:
+        """Call after Gradio's sign-in route, with what `hub_owner` gave before it. A failed try changes nothing."""
+        if (fingerprint := self.hub_owner(connection)) and fingerprint != before:
+            self._hub_sign_ins.add(fingerprint)
+
+    def drop_ended_sign_in(self, connection: HTTPConnection) -> None:
+        """Otherwise Gradio's button would show as signed in an owner who has to sign in again."""
+        if (fingerprint := self.hub_owner(connection)) and fingerprint not in self._hub_sign_ins:
+            del connection.scope["session"]["oauth_info"]
 
     def through_colab(self, connection: HTTPConnection) -> bool:
         """Whether the request came through Colab's proxy, to a dashboard that runs on Colab."""
         return self.on_colab and hosting.is_colab_host(connection.headers.get("host", "").lower())
 
-    def hub_name(self, connection: HTTPConnection) -> str | None:
-        """The user name of whoever has signed in with Hugging Face, if anyone has."""
+    def hub_owner(self, connection: HTTPConnection) -> str | None:
+        """The fingerprint of the Hugging Face sign-in in this request's cookie, if it is an owner's."""
         info = connection.scope.get("session", {}).get("oauth_info") if self.hub_sign_in else None
         if not info or (info.get("expires_at") or float("inf")) < time.time():
             return None
-        if _fingerprint(info) in self._hub_sign_outs:
-            return None
-        return info.get("userinfo", {}).get("preferred_username")
+        name = info.get("userinfo", {}).get("preferred_username") or ""
+        return _fingerprint(info) if name.lower() in self._owners else None
 
     def _is_owner(self, connection: HTTPConnection) -> bool:
         if self.local:
             # A tunnel or a proxy on this machine brings the whole world to loopback.
             return self.through_colab(connection) or not any(name in connection.headers for name in _PROXY_HEADERS)
-        if (self.hub_name(connection) or "").lower() in self._owners:
+        if self.hub_owner(connection) in self._hub_sign_ins:
             return True
         if (password := connection.headers.get(PASSWORD_HEADER)) is not None:
             return self._accepts(connection, password)

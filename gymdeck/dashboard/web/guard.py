@@ -53,9 +53,13 @@ class Guard:
             return
         if scope["path"] == "/logout":  # Gradio's route only asks the browser to forget its cookie.
             self._access.sign_out(request)
+        self._access.drop_ended_sign_in(request)
+        signed_in = self._access.hub_owner(request)
 
         async def with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
+                if scope["path"] == "/login/callback":
+                    self._access.sign_in_by_hub(request, signed_in)
                 MutableHeaders(scope=message).append("Content-Security-Policy", self._policy)
             await send(message)
 

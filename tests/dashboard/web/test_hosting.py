@@ -67,6 +67,11 @@ def test_a_docker_space_with_only_the_documented_variables_lets_its_owner_sign_i
             requests.get(f"{site.url}/logout", cookies=cookies, allow_redirects=False, timeout=60)
             assert REFUSAL in site.call("stop", cookies=cookies)
             assert ADMITTED in site.call("stop", cookies=hub.sign_in(site.url, "ada"))
+        with serving(site.root, host="0.0.0.0", **os.environ) as restarted:
+            assert REFUSAL in restarted.call("stop", cookies=cookies)
+            requests.get(f"{restarted.url}/login/callback?state=x", cookies=cookies, allow_redirects=False, timeout=60)
+            assert REFUSAL in restarted.call("stop", cookies=cookies)
+            assert ADMITTED in restarted.call("stop", cookies=hub.sign_in(restarted.url, "ada"))
 
 
 @pytest.mark.parametrize("absent", ["SPACE_ID", "OAUTH_CLIENT_ID", "OAUTH_CLIENT_SECRET", "OPENID_PROVIDER_URL"])

@@ -87,6 +87,8 @@ def test_a_run_from_an_adapter_is_tracked_survives_a_refused_push_and_ends_with_
     (tracked,) = run.path.glob(".wandb/wandb/offline-run-*/*.wandb")
     for name in (b"train/loss", b"train/flat_groups", b"test/base_model/total_reward"):
         assert name in tracked.read_bytes()
+    for folder in (run.path, finished.path, finished.config.model, sys.prefix):
+        assert str(folder).encode() not in tracked.read_bytes()
     assert TOKEN not in ended.stdout + ended.stderr
     assert not [path for path in run.path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
     assert json.loads((run.adapter / "adapter_config.json").read_text())["base_model_name_or_path"] == (
