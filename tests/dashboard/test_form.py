@@ -103,6 +103,7 @@ def test_a_table_takes_a_reward_function_that_was_named_at_launch_and_stays_whil
     config, _ = start({"Environment": "Table", "Table": name, "Reward": "score.py:long"})
     assert config.env_options == {"reward": [f"{site.root / 'score.py'}:long"]}
     samples.begin(site.root, "paused", env=config.env).end("stopped")
+    shutil.rmtree(site.root / "paused" / "inputs")  # As a run of an earlier release has none.
     assert "The run paused needs" in site.call("table_remove", pick=name)
 
 
