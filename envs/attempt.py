@@ -10,7 +10,7 @@ from types import TracebackType
 
 from envs.actions import Action
 from envs.core import End, Environment, Episode, Problem, Reply, Script, Step, Turn, key_of
-from envs.errors import CallFailed, InvalidAction
+from envs.errors import CallFailed, FinalRefusal, InvalidAction
 
 MAX_OBSERVATION_CHARS = 4000
 
@@ -98,7 +98,7 @@ class Attempt:
         advice = f"Your reply was cut off; keep it shorter. {invalid}" if reply.cut_off else str(invalid)
         last, penalty = self.episode.last, self._env.invalid_reward
         step = Step(advice, penalty, False, last.fixed, {"invalid": penalty}, last.measures, legal=last.legal)
-        return self._clipped(step)
+        return self._clipped(replace(step, done=True, reason="refused") if isinstance(invalid, FinalRefusal) else step)
 
     def _forfeit(self) -> None:
         """Adds to the last penalty, so that the return is no more than the worst way of playing on would give."""

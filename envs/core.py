@@ -66,7 +66,7 @@ class Step:
     unscored: str | None = None
     """Why no reward can be given, as when every reward function returns None. The episode then ends unscored."""
     session: Session | None = field(default=None, compare=False, repr=False)
-    """On the first Step, the session itself, where it is an AdvisingSession. None once the Step has been pickled."""
+    """On the first Step, the session itself, for its expert or `unstated_fixed`. None once the Step is pickled."""
 
 
 class End(StrEnum):
@@ -234,6 +234,10 @@ class Session(ABC):
     def close(self) -> None:  # noqa: B027 - most sessions hold nothing
         """Free what the session holds. Never raises, and may be called twice."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Episodes are sent to other processes. The session, which holds other people's objects, stays behind.
+        return type(None), ()
+
 
 class AdvisingSession(Session):
     """A session whose expert reads its state. It puts itself in `start.session`, where `session_expert` finds it."""
@@ -241,10 +245,6 @@ class AdvisingSession(Session):
     @abstractmethod
     def advice(self) -> str:
         """The expert's reply now."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Episodes are sent to other processes. The session, which holds other people's objects, stays behind.
-        return type(None), ()
 
 
 def session_expert(transcript: Transcript, rng: random.Random) -> str:

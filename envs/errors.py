@@ -28,6 +28,8 @@ class CallFailed(EnvironmentCrash):
 class CallTimedOut(CallFailed):
     """A call into a user's code passed its time limit. The message holds the stack where it was waiting."""
 
+    WORDS = "It gave no answer in"
+
 
 class ServerError(GymdeckError):
     """A server cannot be used, and trying again will not help."""
@@ -43,6 +45,10 @@ class Outage(ServerError):
 
 class InvalidAction(Exception):
     """The agent's mistake, not a failure: a reply did not parse, or was refused. The message is shown to the agent."""
+
+
+class FinalRefusal(InvalidAction):
+    """A refusal that the episode cannot go on from. The agent forfeits it."""
 
 
 def unknown(kind: str, given: object, choices: Iterable[object]) -> BadInput:

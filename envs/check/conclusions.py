@@ -9,7 +9,7 @@ from statistics import fmean, median
 from envs.check import rewards
 from envs.check.constant import constant_wins
 from envs.check.leaks import answer_leak
-from envs.check.probes import BudgetSpent, Probes
+from envs.check.probes import BudgetSpent, Probes, accepted_rewards
 from envs.check.report import AgentResult, CheckReport, CheckWarning
 from envs.check.table import EpisodeLength, typical_length, understood_rows
 from envs.core import End, Environment, Episode
@@ -163,15 +163,17 @@ def _long_episodes(length: EpisodeLength | None, max_context: int) -> str | None
 
 def _notes(probes: Probes, seeding: str, long_episode: Episode | None) -> Iterator[str]:
     env = probes.env
-    if long_episode and long_episode.end is End.DONE and len(long_episode.turns) > env.max_turns:
+    if long_episode and long_episode.end is End.DONE and (turns := len(accepted_rewards(long_episode))) > env.max_turns:
         yield (
-            f"An episode ended by itself on turn {len(long_episode.turns)}, but training stops at {env.max_turns}. "
+            f"An episode ended by itself on turn {turns}, but training stops at {env.max_turns}. "
             "Raise max_turns if the reward comes at the end."
         )
     if seeding == "random" and not env.caveats:
         yield "A problem does not start the same way twice, so episodes are grouped by their start."
     if probes.crashes:
         yield f"{len(probes.crashes)} episodes crashed, and were played again. The first: {probes.crashes[0]}"
+    if probes.lost:
+        yield f"{len(probes.lost)} episodes were lost at a step, and left unscored. The first: {probes.lost[0]}"
     if stalling := rewards.stalling_note(probes):
         yield stalling
 

@@ -7,6 +7,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 from typing import Literal
 
@@ -33,6 +34,7 @@ _ROUNDS = 6
 _SEEDS = 4
 _OUTAGE_WAITS = (0.2, 1.0, 3.0)
 _LONGEST_WAIT = 30
+_MOST_LOST = 3
 _SECONDS_BETWEEN_REPORTS = 2
 
 
@@ -61,6 +63,9 @@ class Probes:
         self.step_seconds: list[float] = []
         self.crashes: list[str] = []
         """The cause of each crash that did not come back when its episode was played again."""
+        self.lost: list[str] = []
+        """The cause of each episode that was left unscored, because a step timed out or the server kept failing it."""
+        self._stepping: Episode | None = None
         self.requests = 0
         self._sent_before = env.requests
         self.out_of_time = False
@@ -85,7 +90,8 @@ class Probes:
 
     def is_whole(self, episode: Episode) -> bool:
         """Whether the episode ran as long as it would in training, rather than being cut by the check."""
-        at_limit = len(episode.turns) >= self.env.turn_limit(episode.problem)
+        valid = len(accepted_rewards(episode))
+        at_limit = max(valid, len(episode.turns) - valid) >= self.env.turn_limit(episode.problem)
         return episode.end is End.DONE or (at_limit and episode.end is End.OUT_OF_TURNS)
 
     def problem(self, index: int) -> Problem:
@@ -200,7 +206,15 @@ class Probes:
             before_sleep=self._note_crash,
             reraise=True,
         )
-        return retrying(self._attempt, problem, script, key, turns)
+        try:
+            return retrying(self._attempt, problem, script, key, turns)
+        except (Outage, CallTimedOut) as failure:
+            # A step that fails costs its episode, unless no step has ever worked.
+            episode, self._stepping = self._stepping, None
+            if episode is None or (len(self.lost) + 1 >= _MOST_LOST and not self.step_seconds):
+                raise
+            self.lost.append(str(failure).partition("\n")[0])
+            return replace(episode, end=End.UNSCORED, error=str(failure))
 
     def _wait(self, state: RetryCallState) -> float:
         error = state.outcome.exception() if state.outcome else None
@@ -215,8 +229,10 @@ class Probes:
 
     def _attempt(self, problem: Problem, script: Script, key: int, turns: int) -> Episode:
         self._spend()
+        self._stepping = None
         with Attempt(self.env, problem, key, turns) as attempt:
             self.begun.append(attempt.episode)
+            self._stepping = attempt.episode
             while turns and not attempt.over:
                 self._spend()
                 reply = scripted_reply(script, attempt.episode)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import threading
 import weakref
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from envs.core import SPLITS, Environment, Problem, Session, Split, Understood
-from envs.errors import InvalidAction, Outage
+from envs.errors import Outage
 from envs.remote import understood
+from envs.remote.blame import Blame
 from envs.remote.dialects.link import ResetRefused
 from envs.remote.dialects.paths import value_at
+from envs.remote.experience import Experience
 from envs.remote.findings import Findings
 from envs.remote.net.address import is_loopback
 from envs.remote.net.network import origin
 from envs.remote.options import RemoteOptions
-from envs.remote.reward_range import RewardRange
 from envs.remote.session import RemoteSession
 
 
@@ -34,8 +35,8 @@ class RemoteEnvironment(Environment):
         self._dealing: AbstractContextManager[Any] = threading.Lock() if found.starts.cycle else nullcontext()
         self._open: weakref.WeakSet[RemoteSession] = weakref.WeakSet()
         self._open_lock = threading.Lock()
-        blames_actions = found.crashes_on_bad_actions or found.crashes_are_played is False
-        self.reward_range = RewardRange(options.success_field, blames_actions)
+        self.blame = Blame(found.crashes_on_bad_actions or found.crashes_are_played is False)
+        self.experience = Experience(options.success_field)
         # Visitors see an environment's name, and must not see its address.
         self.name = "server"
         self.url = found.url
@@ -59,7 +60,7 @@ class RemoteEnvironment(Environment):
 
     @property
     def caveats(self) -> tuple[str, ...]:  # type: ignore[override]
-        starts, seen, notes = self._found.starts, self.reward_range, self._found.notes
+        starts, seen, notes = self._found.starts, self.experience, self._found.notes
         own = []
         if not self.repeatable:
             own.append("The server cannot repeat a start, so episodes are grouped by the start they happen to get.")
@@ -74,11 +75,6 @@ class RemoteEnvironment(Environment):
                 own.append("No problems are held out: evaluation draws on the same ones as training.")
             elif starts.few or seen.leaks:
                 own.append("Evaluation uses seeds of its own, but different seeds can give the same problem here.")
-        if seen.lowest < self.invalid_reward and self.options.invalid_reward is None:
-            own.append(
-                f"A step has paid {seen.lowest:g}, less than an invalid reply earns ({self.invalid_reward:g}). "
-                "If the model learns to stall, set `invalid_reward` lower."
-            )
         if seen.longest_stated > self.max_turns and not self._found.turns.note:
             own.append(
                 f"A problem allows {seen.longest_stated} turns, but episodes are cut at {self.max_turns}. "
@@ -120,35 +116,23 @@ class RemoteEnvironment(Environment):
         return None if None in counts.values() else sum(filter(None, counts.values()))
 
     def open(self, problem: Problem) -> Session:
-        with self._turn, self._dealing:
+        with self._turn:
             if self.shared_state:
                 # There is one state, and this reset takes it. An older session must fail, not play on in this one.
                 self.close()
-            self._check_control()
-            link = self._found.dialect.link()
             try:
-                session = RemoteSession(self, self._found, self._turn, link, problem)
-            except BaseException as error:
-                link.close()
-                if isinstance(error, ResetRefused) and len(self.tasks) * len(self.levels) > 1:
+                session = RemoteSession(self, self._found, self._turn, self._dealing, problem)
+            except ResetRefused as refused:
+                if len(self.tasks) * len(self.levels) > 1:
                     # Detection tried only some of the problems. One that is refused costs its episodes, not the run.
-                    raise Outage(str(error)) from None
+                    raise Outage(str(refused)) from None
                 raise
             with self._open_lock:
                 self._open.add(session)
         text = session.start.observation
-        self.reward_range.started(problem, text, self._found.view.steady(text))
-        self.repeatable &= not self.reward_range.unrepeatable
+        self.experience.started(problem, text, self._found.view.steady(text))
+        self.repeatable &= not self.experience.unrepeatable
         return session
-
-    def _check_control(self) -> None:
-        """After a 500, a good action must work before any more are blamed on the agent. Raises Crash if not."""
-        if self.reward_range.in_doubt and self._found.control:
-            start, action = self._found.control
-            with closing(self._found.dialect.link()) as link, suppress(InvalidAction):
-                link.reset(start)
-                link.step(action)
-            self.reward_range.in_doubt = False
 
     def close(self) -> None:
         with self._open_lock:

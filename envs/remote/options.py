@@ -47,7 +47,7 @@ class RemoteOptions(Options):
     invalid_reward: float | None = Field(
         default=None,
         allow_inf_nan=False,
-        description="What an invalid reply earns. By default, less than any reward that probing saw.",
+        description="What an invalid reply earns. By default it follows the rewards that probing saw.",
     )
     timeout: float = Field(default=60.0, gt=0, le=3600, description="Seconds allowed for one whole request.")
     detection_seconds: float = Field(

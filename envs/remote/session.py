@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING, Any
 
 from envs.actions import Action, Legal
 from envs.core import Problem, Session, Step, key_of
-from envs.errors import InvalidAction, Outage
+from envs.errors import FinalRefusal, InvalidAction, Outage
+from envs.remote.blame import wording
 from envs.remote.dialects.http import HttpDialect
 from envs.remote.dialects.limits import stated_limit
-from envs.remote.dialects.link import Crash, FatalRefusal, Link
+from envs.remote.dialects.link import Crash, Refusal
 from envs.remote.dialects.paths import value_at
 from envs.remote.dialects.replies import Reading
 from envs.remote.dialects.schema import as_dict, is_number, top_fields
@@ -21,21 +22,27 @@ from envs.remote.legal import legal_moves
 if TYPE_CHECKING:
     from envs.remote.environment import RemoteEnvironment
 
+_REPLAYS = 2
+"""The fresh episodes in which an action must fail again, before a new wording counts as a refusal."""
+
 
 class RemoteSession(Session):
     def __init__(
-        self, env: RemoteEnvironment, found: Findings, turn: AbstractContextManager[Any], link: Link, problem: Problem
+        self,
+        env: RemoteEnvironment,
+        found: Findings,
+        turn: AbstractContextManager[Any],
+        dealing: AbstractContextManager[Any],
+        problem: Problem,
     ) -> None:
-        self._env, self._found, self._turn, self._link = env, found, turn, link
+        self._env, self._found, self._turn, self._dealing, self._problem = env, found, turn, dealing, problem
         self._over = False
-        self._sent = 0
         self._history = key_of(problem)
-        self._limit = link.last_turn = env.turn_limit(problem)
-        self._first = self._last = found.starts.begin(link, problem, found.view)
-        self._closer = weakref.finalize(self, link.close)
-        self._closer.atexit = False
-        seen = env.reward_range
-        seen.learn(self._first, is_step=False)
+        self._begin()
+        self._moves: list[tuple[dict[str, Any], Reading | None]] = []
+        """Each action so far, and what it brought. None for a refusal."""
+        seen = env.experience
+        seen.learn(self._first)
         if stated := stated_limit(self._first.raw):
             seen.longest_stated = max(seen.longest_stated, stated[1])
         self._shown = found.view.fields(self._first)
@@ -47,7 +54,19 @@ class RemoteSession(Session):
         self._fixed = False if seen.knows_success else None
         self._legal = self._legal_in(self._first)
         # A reward on reset is not the agent's doing.
-        self.start = Step(text, fixed=self._fixed, measures=self._first.measures, legal=self._legal)
+        self.start = Step(text, fixed=self._fixed, measures=self._first.measures, legal=self._legal, session=self)
+
+    def _begin(self) -> None:
+        with self._dealing:
+            self._link = link = self._found.dialect.link()
+            self._closer = weakref.finalize(self, link.close)
+            self._closer.atexit = False
+            link.last_turn = self._env.turn_limit(self._problem)
+            try:
+                self._first = self._last = self._found.starts.begin(link, self._problem, self._found.view)
+            except BaseException:
+                self._closer()
+                raise
 
     def _legal_in(self, reading: Reading) -> Legal:
         if self._found.card:
@@ -69,34 +88,75 @@ class RemoteSession(Session):
     def step(self, action: Action) -> Step:
         with self._turn:
             message = self._wire(action)
-            self._sent += 1
             self._history = key_of(self._history, message)
             try:
                 return self._read(self._send(message))
-            except FatalRefusal as refused:
-                # The session is gone. Every turn that was left is charged, or this would be a cheap way out.
-                self._over = True
-                penalty = round(self._env.invalid_reward * max(self._limit - self._sent + 1, 1), 6)
-                return Step(
-                    str(refused), penalty, True, self._fixed, {"invalid": penalty}, self._last.measures, "refused"
-                )
-            except InvalidAction:
-                raise
-            except BaseException:
-                self._over = True
+            except BaseException as error:
+                self._over = isinstance(error, FinalRefusal) or not isinstance(error, InvalidAction)
                 raise
 
     def _send(self, message: dict[str, Any]) -> Reading:
         try:
-            return self._link.step(message)
-        except Crash:
-            played = self._found.crashes_are_played
-            # An action that the server itself lists is not the agent's mistake, unless such actions go unplayed.
-            if played is not False and self._found.is_listed(message, self._legal):
-                raise
-            if self._env.reward_range.crashed(self._history):
+            reading = self._link.step(message)
+        except (Refusal, Crash) as error:
+            if not self._is_at_fault(message, error):
+                raise Outage(f"The server failed on a step. {error.said[:300] or error}") from None
+            self._moves.append((message, None))
+            if isinstance(error, Crash):
                 raise InvalidAction("The server could not carry out that action.") from None
             raise
+        self._moves.append((message, reading))
+        return reading
+
+    def _is_at_fault(self, message: dict[str, Any], error: Refusal | Crash) -> bool:
+        """The server must say so, or the action must fail the same way in fresh episodes while a good one works."""
+        found, blame = self._found, self._env.blame
+        # An action that the server itself lists is not the agent's mistake, unless such actions go unplayed.
+        if isinstance(error, Crash) and found.crashes_are_played is not False and found.is_listed(message, self._legal):
+            return False
+        if (verdict := blame.verdict(error, message, self._env.repeatable)) is not None:
+            return verdict
+        words, start, same = wording(error, message), self._look(self._first), False
+        for _ in range(1 if words in blame.refusals else _REPLAYS):
+            self._closer()
+            if not self._good_action_works():
+                return False
+            self._begin()
+            brought = [self._again(move) for move, _ in self._moves]
+            same = self._look(self._first) == start and brought == [self._look(seen) for _, seen in self._moves]
+            try:
+                self._link.step(message)
+            except (Refusal, Crash) as again:
+                if wording(again, message) != words:
+                    return False
+            else:
+                if same:
+                    blame.passing.add(words)
+                return False
+        blame.refusals.add(words)
+        return same  # The episode goes on in the last replay, so that must be where it was.
+
+    def _good_action_works(self) -> bool:
+        if self._found.control:
+            start, action = self._found.control
+            with self._dealing, closing(self._found.dialect.link()) as link:
+                link.reset(start)
+                try:
+                    link.step(action)
+                except (Refusal, Crash):
+                    return False
+        return True
+
+    def _again(self, move: dict[str, Any]) -> str | None:
+        try:
+            self._last = self._link.step(move)
+        except (Refusal, Crash):
+            return None
+        return self._look(self._last)
+
+    def _look(self, reading: Reading | None) -> str | None:
+        view = self._found.view
+        return reading and f"{view.steady(view.text(reading))} {reading.done}"
 
     def _from_another_episode(self, reading: Reading) -> bool:
         found, before = self._found, self._last
@@ -123,11 +183,11 @@ class RemoteSession(Session):
         env, view = self._env, self._found.view
         if self._from_another_episode(reading):
             raise Outage("The server answered from another episode, as after a restart or another client's reset.")
-        env.reward_range.learn(reading, is_step=True)
+        env.experience.learn(reading)
         verdict = reading.success(env.options.success_field)
         if verdict is not None:
             self._fixed = verdict
-        elif env.reward_range.knows_success:
+        elif env.experience.knows_success:
             self._fixed = bool(self._fixed)
         earlier, self._shown = self._shown, view.fields(reading)
         self._last, self._legal = reading, self._legal_in(reading)
@@ -147,6 +207,10 @@ class RemoteSession(Session):
             raise NotImplementedError
         with self._turn:
             return self._link.simulate(self._wire(action)).reward
+
+    def unstated_fixed(self) -> bool | None:
+        # Many servers give a verdict only on success, and the first may come after this episode has ended.
+        return False if self._env.experience.knows_success else None
 
     def close(self) -> None:
         with self._turn:

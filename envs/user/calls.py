@@ -56,7 +56,7 @@ class Caller:
         except Abandoned as abandoned:
             if abandoned.interruption:
                 raise abandoned.interruption from None
-            cause = f"It gave no answer in {self._limit.seconds:g} s. If it needs longer, raise the option call_timeout"
+            cause = f"{CallTimedOut.WORDS} {self._limit.seconds:g} s. If it needs longer, raise the option call_timeout"
             stack = "".join(traceback.format_list(_innermost_theirs(abandoned.stack)))
             raise CallTimedOut(self._report(method, cause, action, f"It was waiting at:\n{stack}")) from None
         except GymdeckError:

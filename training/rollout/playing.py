@@ -25,6 +25,10 @@ _TRIES = 3
 """An episode that a live server loses this many times is left unscored."""
 _FREQUENT = 0.05
 """A user's code that fails in a larger share of its calls than this is broken, and not merely flaky."""
+_HANGS = 8
+"""This many time-outs in a row, and not all on one reply, show that a user's code hangs whatever it is sent."""
+
+_Moves = tuple[Problem, tuple[str | None, ...]]
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ def play(
     At most `wave` different problems are open at once, so that a model's cache can hold them across turns.
     `interrupt` is called often, and may raise. A lasting outage raises Outage; sessions are closed either way.
     An episode in which a user's code raises is played again, and `on_failure` is told. Frequent failures are raised.
+    A reply whose step times out costs its episode alone, which is left unscored.
     """
     seats = [_Seat(problem, key) for problem, key in entries]
     outages = _Outages(patience, interrupt, on_failure)
@@ -160,6 +165,12 @@ def _texts(seat: _Seat) -> list[tuple[str, str | None]]:
     return [(observation, reply.text if reply else None) for observation, reply in seat.plan]
 
 
+def _moves(seat: _Seat) -> _Moves:
+    """The problem, and the replies up to the one that is about to be played. At a reset there are none."""
+    count = len(seat.attempt.episode.turns) + 1 if seat.attempt else 0
+    return seat.problem, tuple(text for _, text in _texts(seat)[:count])
+
+
 def _advance(seat: _Seat) -> None:
     attempt = seat.live
     reply = seat.plan[len(attempt.episode.turns)][1]
@@ -179,7 +190,9 @@ class _Outages:
         self, patience: Patience, interrupt: Callable[[], None] | None, on_failure: Callable[[CallFailed], None] | None
     ) -> None:
         self._patience, self._interrupt, self._on_failure = patience, interrupt, on_failure
-        self._failures: list[CallFailed] = []
+        self._failures: dict[_Moves, CallFailed] = {}
+        self._hung: list[object] = []
+        """The replies, or problems at their reset, that have timed out since a step last worked."""
         self._answers = 0
         self._answers_at_last_wait = 0
         self._waits: list[float] = []
@@ -187,20 +200,29 @@ class _Outages:
 
     def run(self, call: Callable[[_Seat], None], seats: list[_Seat], pool: ThreadPoolExecutor | None) -> None:
         def guarded(seat: _Seat) -> Outage | CallFailed | None:
+            stepping, moves = seat.attempt is not None, _moves(seat)
             try:
+                if stepping and isinstance(known := self._failures.get(moves), CallTimedOut):
+                    raise known  # It would cost the whole time limit again.
                 call(seat)
             except (Outage, CallFailed) as outage:
                 if seat.attempt:
                     seat.attempt.session.close()
+                if isinstance(outage, CallFailed):
+                    self._count_failure(outage, moves)
                 return outage
+            if stepping:
+                self._hung.clear()
             return None
 
         outcomes = list(pool.map(guarded, seats) if pool else map(guarded, seats))
         self._answers += outcomes.count(None)
+        crashes = [failure for failure in self._failures.values() if not isinstance(failure, CallTimedOut)]
+        if len(crashes) > _TRIES + _FREQUENT * self._answers:
+            raise crashes[-1]
         for seat, outage in zip(seats, outcomes, strict=True):
             if isinstance(outage, CallFailed):
-                self._count_failure(outage)
-                seat.losses += 1
+                seat.losses += _TRIES if seat.attempt and isinstance(outage, CallTimedOut) else 1
             elif outage is not None:
                 self._latest = outage
                 # While nothing at all is answered the server is down, which is not held against the episode.
@@ -211,12 +233,13 @@ class _Outages:
                     _leave_unscored(seat, outage)
                 seat.attempt = None
 
-    def _count_failure(self, failure: CallFailed) -> None:
-        self._failures.append(failure)
-        # A call that times out costs its whole time limit, so a second one is already too many.
-        time_outs = sum(isinstance(each, CallTimedOut) for each in self._failures)
-        if time_outs > 1 or len(self._failures) > _TRIES + _FREQUENT * self._answers:
-            raise failure
+    def _count_failure(self, failure: CallFailed, moves: _Moves) -> None:
+        """The same replies failing again are no new failure."""
+        known, self._failures[moves] = moves in self._failures, failure
+        if isinstance(failure, CallTimedOut) and not known:
+            self._hung.append(moves[1][-1] if moves[1] else moves[0])
+            if len(self._hung) >= _HANGS and len(set(self._hung)) > 1:
+                raise failure
         if self._on_failure:
             self._on_failure(failure)
 

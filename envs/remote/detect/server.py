@@ -12,6 +12,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from envs.errors import Outage, ServerError
+from envs.penalties import Lows
 from envs.remote import describe
 from envs.remote.detect import fields, http_dialect, mechanics
 from envs.remote.detect.actions import ValueFinder, bind_given_list, bind_named_lists, find_schema, list_steady_values
@@ -110,10 +111,14 @@ class _Detection:
 
         env = RemoteEnvironment(found, options)
         for reading in readings:
-            env.reward_range.learn(reading, is_step=False)
+            env.experience.learn(reading)
+        lows = Lows()
         for _, reading in (step for trace in prober.traces for step in trace.steps):
-            env.reward_range.learn(reading, is_step=True)
-        env.invalid_reward = env.reward_range.penalty if options.invalid_reward is None else options.invalid_reward
+            env.experience.learn(reading)
+            lows.add(reading.reward, reading.done)
+        env.invalid_reward, env.forfeit_reward = lows.invalid_reward(env.returns), lows.forfeit_reward(env.returns)
+        if options.invalid_reward is not None:
+            env.invalid_reward, env.forfeit_reward = options.invalid_reward, 0.0
         env.answer_fields = tuple(fields.answer_paths(prober.view, [first for _, first in prober.starts[:40]]))
         env.source_hash = self._fingerprint
         describe.describe(env, found, pages, told, self._first)

@@ -202,18 +202,19 @@ class HttpLink(Link):
             return Reading(answer.json)
         said, in_full = complaint(answer.json, _plain_text(answer)), whole_complaint(answer.json, _plain_text(answer))
         if answer.status in (400, 409, 413, 422) or (answer.ok and _only_an_error(answer.json)):
-            raise refusal(said, in_full)
+            validated = answer.status == 422 and isinstance(as_dict(answer.json).get("detail"), list)
+            raise refusal(said, in_full, "action" if validated else None if answer.ok else "request")
         if answer.status == 500:
             if isinstance(error := refusal(said), Outage):
                 raise error
             raise Crash(f"The server failed on a step (500). {said}".strip()).quoting(in_full)
         if answer.status in (403, 404) and said not in ("", "Not Found") and not self._dialect.id_key:
-            raise refusal(said)
+            raise refusal(said, fault="request")
         if answer.status in (404, 410):
             # Among ids, "not found" may be about the episode. To blame the action, the message must quote from it.
             quoted = any(len(word) > 2 and word in said for word in _words(body) if word != self.episode_id)
             raise (
-                refusal(said)
+                refusal(said, fault="request")
                 if quoted
                 else Outage(f"The server no longer knows this episode ({answer.status}). {said}")
             )

@@ -6,9 +6,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from envs.errors import InvalidAction, Outage, ServerError
+from envs.errors import FinalRefusal, InvalidAction, Outage, ServerError
 from envs.remote.dialects.replies import Reading
 
 _EPISODE_GONE = re.compile(
@@ -23,14 +23,18 @@ _UNSERIALISABLE = re.compile(
     r"|validation errors? for \w*(Observation|Response|Result|Reward|State)\b"
 )
 
+Fault = Literal["action", "request", "server"] | None
+"""Whom the reply's own code blames. `request` is a 4xx status, which careless servers give for any exception."""
+
 
 class Explained(Exception):
     """A failure that the server gave a reason for. Detection reads the whole of it, for the values that it lists."""
 
     said = ""
+    fault: Fault = None
 
-    def quoting(self, said: str) -> Self:
-        self.said = said
+    def quoting(self, said: str, fault: Fault = None) -> Self:
+        self.said, self.fault = said, fault
         return self
 
 
@@ -39,7 +43,7 @@ class ResetRefused(Explained, ServerError):
 
 
 class Refusal(Explained, InvalidAction):
-    """The server turned an action down."""
+    """The server turned an action down, or so it seems. In play, `Blame` decides."""
 
 
 class Crash(Explained, Outage):
@@ -53,7 +57,7 @@ class LostReply(Outage):
         super().__init__(f"The server failed to write its reply to a valid action, which is its own fault. {said}")
 
 
-class FatalRefusal(Refusal):
+class FatalRefusal(Refusal, FinalRefusal):
     """The server refused an action and ended the session with it."""
 
 
@@ -61,13 +65,13 @@ def is_unserialisable(said: str) -> bool:
     return bool(_UNSERIALISABLE.search(said))
 
 
-def refusal(said: str, in_full: str = "") -> InvalidAction | Outage:
+def refusal(said: str, in_full: str = "", fault: Fault = None) -> InvalidAction | Outage:
     """The meaning of a step that the server turned down: a bad action, or a failure of the server's own."""
     if _EPISODE_GONE.search(said):
         return Outage(f"The server no longer knows this episode, as after a restart. It said: {said}")
     if is_unserialisable(said):
         return LostReply(said)
-    return Refusal(f"The server refused that action. {said}".strip()).quoting(in_full or said)
+    return Refusal(f"The server refused that action. {said}".strip()).quoting(in_full or said, fault)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from envs.errors import InvalidAction, Outage, ServerError
+from envs.errors import CallTimedOut, InvalidAction, Outage, ServerError
 from envs.remote.dialects.http import Shape, shaped
 from envs.remote.dialects.link import (
     Crash,
     Dialect,
     FatalRefusal,
+    Fault,
     Link,
     LostReply,
     Refusal,
@@ -36,6 +37,9 @@ _GREETING_SECONDS = 3.0
 _BATCH = 32
 _TOO_FAST = re.compile(r"(?i)rate[ _-]?limit|too many requests")
 _VALIDATOR_FAILED = re.compile(r"(?i)(Value|Assertion)Error|validat|value error")
+
+# OpenEnv guesses `invalid_args` and `tool_not_found` from an exception's words, so they prove nothing.
+_TOOL_FAULTS: dict[str, Fault] = {"timeout": "server", "transport_error": "server"}
 
 
 class _Full(Outage):
@@ -169,16 +173,17 @@ class _SocketLink(Link):
         if kind == "VALIDATION_ERROR":
             if _about_the_reply(as_list(data.get("errors")), sent):
                 raise LostReply(said)
-            raise Refusal(f"The server refused that action. {said}").quoting(whole_complaint(data))
+            raise Refusal(f"The server refused that action. {said}").quoting(whole_complaint(data), "action")
         if kind == "EXECUTION_ERROR":
             error = refusal(said, whole_complaint(data))
             if self._dialect.exact and not isinstance(error, Outage):
-                raise ServerError(f"The served environment failed: {said}")
+                failure = CallTimedOut if CallTimedOut.WORDS in said else ServerError
+                raise failure(f"The served environment failed: {said}")
             raise error
         self._healthy = False
         # OpenEnv cannot serialise the error of a custom validator, and drops the session while trying.
         if kind == "SESSION_ERROR" and _VALIDATOR_FAILED.search(said):
-            raise FatalRefusal("The server refused that action and ended the episode.")
+            raise FatalRefusal("The server refused that action and ended the episode.").quoting("", "action")
         raise LostReply(said) if is_unserialisable(said) else Outage(f"The server ended the session: {said}")
 
     def simulate(self, action: dict[str, Any]) -> Reading:
@@ -217,10 +222,12 @@ def _tool_reading(data: dict[str, Any]) -> Reading:
     seen = dict(as_dict(data.get("observation")))
     seen.pop("tool_name", None)
     if seen.get("error"):
+        fault = _TOOL_FAULTS.get(str(as_dict(seen["error"]).get("error_type")))
         seen["error"] = complaint({"error": seen["error"]})
-        if data.get("reward") is None and not data.get("done"):
+        unpaid = data.get("reward") is None or (fault == "server" and not data["reward"])
+        if unpaid and not data.get("done"):
             failed = f"The tool failed. {seen['error']}"
-            raise LostReply(failed) if is_unserialisable(failed) else Refusal(failed)
+            raise LostReply(failed) if is_unserialisable(failed) else Refusal(failed).quoting(seen["error"], fault)
     result = as_dict(seen.get("result"))
     texts = [part["text"] for part in map(as_dict, as_list(result.get("content"))) if isinstance(part.get("text"), str)]
     if texts or "data" in result:

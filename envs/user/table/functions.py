@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -81,7 +80,7 @@ class RewardFunctions:
             ]
             if any(map(inspect.isawaitable, outputs)):
                 outputs = awaited(_gathered(outputs))
-            return [_checked(name, output, len(moves)) for name, output in zip(self.names, outputs, strict=True)]
+            return [_checked(name, output, moves) for name, output in zip(self.names, outputs, strict=True)]
 
         try:
             by_function = caller.run("", call_all)
@@ -207,16 +206,24 @@ async def _gathered(outputs: Sequence[Any]) -> list[Any]:
     return await asyncio.gather(*map(result, outputs))
 
 
-def _checked(name: str, output: Any, count: int) -> list[float | None]:
+def _checked(name: str, output: Any, moves: Sequence[tuple[Record, Reply]]) -> list[float | None]:
     rewards = output.tolist() if hasattr(output, "tolist") else output
-    if not isinstance(rewards, list | tuple) or len(rewards) != count:
+    if not isinstance(rewards, list | tuple) or len(rewards) != len(moves):
         raise WrongShape(
-            f"{name} returned {output!r:.200}, but must return a list with one number for each of the {count} "
+            f"{name} returned {output!r:.200}, but must return a list with one number for each of the {len(moves)} "
             "completions."
         )
-    # TRL turns None into NaN, and so treats the two alike.
-    missing = [reward is None or (isinstance(reward, float) and math.isnan(reward)) for reward in rewards]
     return [
-        None if gap else reward_number(reward, f"reward from {name}")
-        for reward, gap in zip(rewards, missing, strict=True)
+        None if reward is None else _number(name, reward, *move) for reward, move in zip(rewards, moves, strict=True)
     ]
+
+
+def _number(name: str, reward: Any, record: Record, reply: Reply) -> float:
+    """TRL takes NaN for None. But NaN is mostly an accident of wrong answers, which would then count in no score."""
+    try:
+        return reward_number(reward, f"reward from {name}")
+    except WrongShape as wrong:
+        raise WrongShape(
+            f"{wrong}\nThat was for the row on line {record.line}, {record.parsed.prompt!r:.200}, and the reply "
+            f"{reply.text!r:.200}. Give a wrong answer a low number. Return None only where {name} does not apply."
+        ) from None

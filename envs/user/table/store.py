@@ -40,6 +40,7 @@ class Record(NamedTuple):
     parsed: Parsed
     row: Row
     """All of its columns, kept only where a reward function may read them."""
+    line: int
 
 
 class Store:
@@ -91,8 +92,8 @@ class Store:
     def __getitem__(self, index: int) -> Record:
         with self._lock:
             self._file.seek(self._offsets[index])
-            parsed, row = pickle.loads(self._file.read(self._offsets[index + 1] - self._offsets[index]))
-        return Record(Parsed(*parsed), row)
+            parsed, row, line = pickle.loads(self._file.read(self._offsets[index + 1] - self._offsets[index]))
+        return Record(Parsed(*parsed), row, line)
 
     @property
     def all_numbers(self) -> bool:
@@ -132,7 +133,7 @@ class Store:
             if kinds and row.get(name):
                 self.cell_types[name] = tuple(kind for kind in kinds if cell_as(kind, row[name]) is not None)
         self._offsets.append(
-            self._offsets[-1] + self._file.write(pickle.dumps((tuple(parsed), row if self._keeps_rows else {})))
+            self._offsets[-1] + self._file.write(pickle.dumps((tuple(parsed), row if self._keeps_rows else {}, line)))
         )
 
     def _note_answer(self, line: int, prompt: str, answer: str) -> None:

@@ -5,7 +5,7 @@ import pytest
 
 from envs import registry
 from envs.check import check, probes
-from envs.errors import EnvironmentCrash, Outage
+from envs.errors import CallTimedOut, EnvironmentCrash, Outage
 from envs.user.classes import load_class
 from tests.envs.remote.servers import ONE, attach, global_tally
 from tests.envs.toys import Constant, InvalidAction, Parity, Secret, result
@@ -338,3 +338,20 @@ def test_a_crash_on_nonsense_is_raised_before_training_meets_it():
 
     with pytest.raises(EnvironmentCrash, match="KeyError"):
         report_on(Brittle)
+
+
+def test_a_move_that_hangs_costs_its_episodes_and_a_step_that_always_hangs_is_raised():
+    class Sticky(Counted):
+        action_schema = moves("left", "right", "up", "down", "wait")
+
+        def __init__(self, hangs=("wait",)):
+            self.hangs = hangs
+
+        def pay(self, action):
+            if action["move"] in self.hangs:
+                raise CallTimedOut("It gave no answer.")
+            return float(action["move"] == "left")
+
+    assert any("left unscored. The first: It gave no answer." in note for note in report_on(Sticky).notes)
+    with pytest.raises(CallTimedOut):
+        report_on(Sticky, hangs=("left", "right", "up", "down", "wait"))

@@ -1,5 +1,6 @@
 """An outage never becomes a reward, and no step is sent twice."""
 
+import itertools
 import json
 import threading
 import time
@@ -64,7 +65,9 @@ HTTP_FAULTS = {
     "gateway": ((502, b"Bad Gateway"), Outage, "502"),
     "waking page": ((200, b"<html>Starting</html>"), Outage, "not JSON"),
     "quota": ((429, {}, {"Retry-After": 500}), Outage, "429"),
-    "one 500": ((500, b"Internal Server Error"), Outage, "500"),
+    "judge": ((500, {"detail": "Connection error."}), Outage, "Connection error"),
+    "any exception as a 400": ((400, {"detail": "CUDA out of memory"}), Outage, "CUDA"),
+    "any exception as a 200": ((200, {"error": "Error code: 429 - slow down"}), Outage, "429"),
     "slow body": (lambda call: trickle(call.out.write, HEAD, SLOW), Outage, "no whole reply"),
     "slow headers": (
         lambda call: trickle(call.out.write, b"", b"HTTP/1.1 200 OK\r\nX: " + SLOW),
@@ -125,6 +128,9 @@ SOCKET_FAULTS = {
     "slow": (lambda ws: trickle(ws.socket.sendall, b"\x81\x6c", SLOW), Outage, "no whole reply"),
     "expired": (error("EXECUTION_ERROR", "The session expired."), Outage, "no longer knows"),
     "never reset": (error("EXECUTION_ERROR", "Call reset() before step()."), Outage, "no longer knows"),
+    "memory": (error("EXECUTION_ERROR", "CUDA out of memory. Tried to allocate 2 GiB"), Outage, "CUDA"),
+    "connection": (error("EXECUTION_ERROR", "Connection error."), Outage, "Connection error"),
+    "judge": (error("EXECUTION_ERROR", "Error code: 429 - You exceeded your limit"), Outage, "429"),
     "session error": (error("SESSION_ERROR", "out of memory"), Outage, "out of memory"),
     "endless": (lambda ws: ws.send(" " * 2**16 for _ in range(2000)), ServerError, "4 MB"),
     "deep": (wrapped(DEEP), ServerError, "nested"),
@@ -215,9 +221,52 @@ def test_a_500_is_the_actions_fault_only_once_it_repeats_while_good_actions_work
             with pytest.raises(Outage):
                 play(env, ONE)
         server.routes["/step"] = lambda call: (500, b"") if call.body["action"]["n"] == 9 else good(call)
-        with pytest.raises(Outage):
-            play(env, ONE, {"n": 9}, ONE)
         assert rewards(play(env, ONE, {"n": 9}, ONE)) == [1, -0.1, 2]
+        once = iter([(500, b"")])
+        server.routes["/step"] = lambda call: next(once, None) or good(call)
+        with pytest.raises(Outage):
+            play(env, {"n": 2})
+
+
+def test_an_error_in_unknown_words_is_the_actions_fault_only_if_it_repeats_and_good_actions_work():
+    faults = {}
+
+    def on_step(ws, action):
+        if said := next(faults.get(action.get("n"), iter(())), None):
+            error("EXECUTION_ERROR", said)(ws)
+            return True
+
+    with socket_tally(on_step) as url:
+        env = attach_tally(url)
+        faults[5] = iter(["The oracle sneezed."] * 2)
+        faults[6] = iter(["The oracle sneezed."] * 9)
+        faults[7] = iter(["The lid is on 7."] * 3)
+        faults[8] = iter(["The lid is on 8."])
+        for n in (5, 6):
+            with pytest.raises(Outage, match="sneezed"):
+                play(env, ONE, {"n": n})
+        assert rewards(play(env, ONE, {"n": 7}, {"n": 8}, ONE)) == [1, -0.1, -0.1, 2]
+        faults[1] = faults[2] = itertools.repeat("Everything is broken.")
+        with pytest.raises(Outage, match="broken"):
+            play(env, {"n": 2})
+
+
+def test_an_agent_cannot_void_its_episode_by_having_the_words_of_an_outage_echoed():
+    with tally_by_id() as server:
+        env = attach_tally(server.url)
+        session = env.open(env.problem(0))
+        server.routes["/step"] = lambda call: (400, {"detail": f"No item {call.body['action']['item']}."})
+        with pytest.raises(InvalidAction):
+            session.step({"n": 1, "item": "CUDA out of memory"})
+        session.close()
+
+
+def test_a_server_that_gives_a_verdict_only_on_success_has_failed_wherever_it_was_silent():
+    with tally_by_id() as server:
+        env, good = attach_tally(server.url), server.routes["/step"]
+        server.routes["/step"] = lambda call: good(call) | ({"fixed": True} if call.body["action"]["n"] == 99 else {})
+        episodes = [play(env, {"n": n}) for n in (*range(9), 99)]
+    assert [episode.fixed for episode in episodes] == [False] * 9 + [True]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Against OpenEnv's own server."""
 
+import asyncio
 import json
 from contextlib import contextmanager
+from typing import Literal
 
 import pytest
 from fastmcp import FastMCP
@@ -104,7 +106,7 @@ def test_a_refusal_that_kills_the_session_ends_the_episode_and_is_no_cheap_way_o
         attempt.act(json.dumps(ONE))
         step = attempt.act('{"n": 13}').step
     assert (step.done, step.reason) == (True, "refused")
-    assert step.reward == pytest.approx(-0.1 * (single.max_turns - 1))
+    assert attempt.episode.forfeited and attempt.episode.reward == pytest.approx(-0.1 * (single.max_turns - 1))
     assert rewards(play(single, ONE)) == [1]
 
 
@@ -167,6 +169,8 @@ def test_without_its_socket_a_stock_server_is_explained_and_never_played_over_ht
 
 
 class Tools(MCPEnvironment):
+    slow = False
+
     def __init__(self):
         mcp, self.steps = FastMCP("tools"), 0
 
@@ -178,6 +182,11 @@ class Tools(MCPEnvironment):
             return f"half is {n // 2}"
 
         @mcp.tool
+        async def wait(seconds: Literal[0, 9]) -> str:
+            await asyncio.sleep(seconds * Tools.slow)
+            return "waited"
+
+        @mcp.tool
         def rest() -> str:
             return "rested"
 
@@ -187,7 +196,7 @@ class Tools(MCPEnvironment):
         return Observation(metadata={"message": "Ready."})
 
     async def step_async(self, action, **kwargs):
-        seen = await super().step_async(action, **kwargs)
+        seen = await super().step_async(action, timeout_s=0.2 if self.slow else 30)
         self.steps += 1
         seen.reward = None if getattr(seen, "error", None) else self.steps
         return seen
@@ -200,13 +209,16 @@ class Tools(MCPEnvironment):
         return State()
 
 
-def test_tools_become_the_schema_and_listing_them_costs_no_step():
+def test_tools_become_the_schema_and_listing_them_costs_no_step(monkeypatch):
     with stock(Tools, action=CallToolAction, observation=CallToolObservation) as url:
         env = attach(url, max_turns=3, returns="sum")
         assert (env.dialect, env.schema_source) == ("openenv-mcp", "tools")
         assert '{"tool_name": "halve", "arguments": {"n": integer}} (Halves a number.)' in env.prompt
         calls = [("halve", {"n": 8}), ("halve", {"n": 3}), ("rest", {})]
         episode = play(env, *({"tool_name": name, "arguments": arguments} for name, arguments in calls))
+        monkeypatch.setattr(Tools, "slow", True)
+        with pytest.raises(Outage, match="timed out"):
+            play(env, {"tool_name": "wait", "arguments": {"seconds": 9}})
     assert rewards(episode) == [1, -0.1, 3]
     start, half, odd, rested = episode.transcript.observations
     assert (start, half, rested) == ("Ready.", "half is 4", "rested")

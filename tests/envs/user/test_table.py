@@ -235,6 +235,16 @@ def test_a_faulty_reward_function_is_an_error_and_never_a_reward(load, code, err
         play(load(SUMS, code=code, reward="rewards.py:f"), "x")
 
 
+@pytest.mark.parametrize("bad", ["float('nan')", "-float('inf')", "numpy.float32('nan')"])
+def test_a_reward_that_is_no_number_is_an_error_that_names_the_function_and_the_row(load, bad):
+    code = f"import numpy\ndef grade(completions, **_): return [{bad} if text == 'x' else 1 for text in completions]"
+    env = load(SUMS, code=code, reward="rewards.py:grade")
+    sessions = [env.open(env.problem(seed)) for seed in range(2)]
+    line = 1 + [row["question"] for row in SUMS].index(sessions[1].start.observation)
+    with pytest.raises(EnvironmentCrash, match=f"(?s)reward from grade.*finite.*on line {line}, 'What is"):
+        env.prepare([(sessions[0], Reply("7")), (sessions[1], Reply("x"))])
+
+
 def test_the_registry_knows_a_tables_code_and_hash_without_running_it(load, tmp_path):
     options = {"reward": "exact,rewards.py:correct"}
     before = load(SUMS, code=REWARDS, **options).source_hash

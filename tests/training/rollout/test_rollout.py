@@ -163,7 +163,27 @@ def test_an_episode_in_which_the_users_code_fails_is_played_again_unless_failure
     entries = [(env.problem(seed), 0) for seed in range(40)]
     assert [episode.reward for episode in play(env, Ones(), entries, on_failure=told.append)] == [3] * 40
     assert len(told) == 3 and not env.live
-    for env in (failing(5), failing(50, CallTimedOut)):
+    for env in (failing(5), failing(1, CallTimedOut)):
         with pytest.raises(CallFailed, match="It broke"):
             play(env, Ones(), entries)
         assert not env.live
+
+
+@pytest.mark.parametrize(("error", "calls"), [(CallTimedOut, 1), (CallFailed, 24)])
+def test_a_reply_that_its_step_cannot_finish_costs_its_own_episodes_alone(error, calls, monkeypatch):
+    met, step = [], Count.step
+
+    def fussy(session, action):
+        if action == "13":
+            met.append(action)
+            raise error("It broke.")
+        return step(session, action)
+
+    class Unlucky:
+        def reply(self, episodes):
+            return [Reply("13" if episode.problem.seed == 1 and episode.turns else "1") for episode in episodes]
+
+    monkeypatch.setattr(Count, "step", fussy)
+    found = records(Counting(), Unlucky())
+    assert [record["reward"] for record in found] == [3] * 8 + [None] * 8
+    assert (len(met), found[-1]["reason"]) == (calls, "It broke.")

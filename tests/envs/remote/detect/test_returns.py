@@ -108,6 +108,5 @@ def test_the_penalty_is_below_every_probed_reward_and_never_moves():
         fines["c"] = -20
         assert rewards(play(env, "?", C, "?")) == [-2.2, -20, -2.2]
         assert rewards(play(pinned, C, "?")) == [-20, -3]
-        assert "A step has paid -20" in env.caveats[-1]
         env.invalid_reward = -7  # As a resume puts back the run's own.
-        assert rewards(play(env, "?")) == [-7]
+        assert rewards(play(env, "?", C)) == [-7, -20]
