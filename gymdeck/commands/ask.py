@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
     speaker = Speaker.of_run(found, weights.folder)
     if weights.stage != "final":
         say(f"The run has not finished. Using its weights so far: {weights.label}.")
+    elif weights.outcome == "untrained":
+        say("The run ended untrained, so this is the base model's reply.")
     transcript = Transcript((text, *(output for _, output in args.turn)), tuple(reply for reply, _ in args.turn))
     with closing(ModelProcess()) as models:
         answer = speaker.answer(models, transcript, args.sample)

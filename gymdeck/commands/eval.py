@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
     from training.evaluation.output import EvaluationReport, chosen_folder, new_folder
     from training.evaluation.scoring import Request, evaluate
     from training.report.markdown import for_terminal
+    from training.report.model import success_name
 
     folder = chosen_folder(args.out) if args.out else None
     # A user's environment may print, and standard output is for the result alone.
@@ -71,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
             seed=args.seed,
             baselines=not args.no_baselines,
         )
-        report = EvaluationReport(evaluate(env, request, say))
+        report = EvaluationReport(evaluate(env, request, say), success_name(args.env))
     print(json.dumps(report.as_json()) if args.json else safe(for_terminal(report.as_text())), flush=True)
     try:
         report.save(folder := folder or new_folder())

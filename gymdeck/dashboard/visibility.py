@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from envs import registry
 from envs.secret_options import each_text
 from gymdeck.dashboard.web.access import Refused, Viewer
-from training.report.model import Averages, Results, agents_in, read_results
+from training.report.model import Results, read_results, success_name
 from training.report.privacy import hide_private, public_config
+from training.report.stored import predates_outcomes, report_of
 from training.runs import Run
 
 _SHARED = "shared"
@@ -21,17 +21,6 @@ _PRIVATE_SETTINGS = ("env_options", "warm_start_from", "from_run", "push_to", "w
 
 kind_of = lru_cache(maxsize=1024)(registry.stored_kind)
 """The registry's own is too slow for every row of every tick."""
-
-
-_REPORTS: WeakKeyDictionary[Run, tuple[Any, Results | None]] = WeakKeyDictionary()
-
-
-def _report(run: Run) -> Results | None:
-    """Parses results.json once for each version of it, since every tick asks for every run's."""
-    stored, parsed = run.results, _REPORTS.get(run)
-    if parsed is None or parsed[0] is not stored:
-        _REPORTS[run] = parsed = stored, read_results(stored)
-    return parsed[1]
 
 
 def is_shared(run: Run) -> bool:
@@ -68,7 +57,7 @@ class Visibility:
 
     @property
     def success_name(self) -> str:
-        return "accuracy" if kind_of(self.run.config.env) == "table" else "fix rate"
+        return success_name(self.run.config.env)
 
     @property
     def reads_text(self) -> bool:
@@ -97,11 +86,11 @@ class Visibility:
         return {name: value for name, value in public_config(self.run.config).items() if name not in _PRIVATE_SETTINGS}
 
     def results(self) -> dict[str, Any]:
-        results = self.run.results or {}
+        results = report_of(self.run).as_json or {}
         if self.viewer.owner or not results:
             return results
         scores = ("baseline_agents", "base_model", "warm_start_model", "trained_model", "test_sets", "comparisons")
-        words = ("verdict", "decoding", "caveats", "training_time_seconds")
+        words = ("verdict", "decoding", "caveats", "success", "training", "training_time_seconds")
         public = {key: results[key] for key in (*scores, *words) if key in results}
         if self.reads_text and "failures" in results:  # They quote replies.
             public["failures"] = results["failures"]
@@ -109,13 +98,16 @@ class Visibility:
 
     def report(self) -> Results | None:
         """`results`, as types."""
-        return _report(self.run) if self.viewer.owner else read_results(self.results() or None)
+        return report_of(self.run).results if self.viewer.owner else read_results(self.results() or None)
 
-    def test_score(self, kind: str) -> Averages | None:
-        """The averages of the `base` or the `trained` model, which anyone may see."""
-        return next((agent.overall for agent in agents_in(_report(self.run)) if agent.kind == kind), None)
+    def scores(self) -> Results | None:
+        """The report, for its figures alone, which anyone may see."""
+        return report_of(self.run).results
 
     def plots(self) -> dict[str, Path]:
         if self.server and not self.viewer.owner:  # A label may be a server's own text, and cannot be checked.
             return {}
+        training = results.training if (results := self.scores()) else None
+        if training and predates_outcomes(self.run) and (training.continues or training.outcome != "trained"):
+            return {}  # They show training that did not happen. An export draws them again.
         return {path.name: path for path in sorted((self.run.path / "metrics" / "plots").glob("*.png"))}

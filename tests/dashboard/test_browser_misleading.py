@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from tests.dashboard import samples
 from tests.dashboard.driving import choose, open_tab, pick, press, ready, serving, upload, visiting
 from tests.envs.remote.servers import global_tally
+from tests.training.report.made_up import save_adapter
 from training import publish, report
 from training.config.presets import PRESETS
 from training.machine import hardware
@@ -251,3 +252,24 @@ def test_a_csv_is_uploaded_and_trained_on_and_its_held_out_accuracy_is_shown(pag
     expect(page.locator("#status .facts > div", has_text="Test accuracy").locator("dd")).to_have_text(
         f"{100 * accuracy:.3g}%"
     )
+
+
+def test_a_download_names_its_step_and_is_withdrawn_when_the_run_has_finished(page, site, monkeypatch):
+    monkeypatch.setattr("training.report.plots.draw", lambda *what: {})
+    writer = samples.begin(site.root, "third")
+    samples.add_steps(writer, 3)
+    save_adapter(writer.path / "checkpoints" / "checkpoint-3")
+    writer.checkpoint_saved(3)
+    open_tab(page, "Monitor")
+    choose(page, "Run", "third")
+    open_tab(page, "Publish")
+    press(page, "Prepare the download")
+    offer = page.locator("#export-message")
+    expect(offer).to_contain_text("adapter (checkpoint at step 3)")
+    expect(offer.locator("a")).to_have_attribute("download", "third-export-step-3.zip")
+    samples.add_steps(writer, 21)
+    save_adapter(writer.path / "adapter")
+    writer.end("finished")
+    expect(offer).to_have_text("The run has moved on since that download. Prepare it again.")
+    press(page, "Prepare the download")
+    expect(offer).to_contain_text("adapter (final weights)")

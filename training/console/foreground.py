@@ -19,6 +19,8 @@ from envs.errors import BadInput
 from training.console.terminal import safe, say
 from training.report.diagnose import diagnose
 from training.report.markdown import for_terminal
+from training.report.model import FIX_RATE, success_name
+from training.report.stored import validation_curve
 from training.runs import Run, Runs, Status, files, remaining_seconds
 from training.runs.progress import PHASE_NAMES
 from training.runs.records import ValidationRow
@@ -34,21 +36,26 @@ def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def _success(run: Run) -> str:
+    return success_name(run.asked.env).replace(FIX_RATE, "fixed")
+
+
 def _figures(run: Run, status: Status) -> str:
     parts = [f"{status.done}/{status.total}"] if status.total else []
     if status.phase == "grpo" and (rows := run.steps(-1)):
         parts += [f"training reward {rows[0].reward:.2f}"] if rows[0].reward is not None else []
-        parts += [f"fixed {rows[0].fix_rate:.0%}"] if rows[0].fix_rate is not None else []
+        parts += [f"{_success(run)} {rows[0].fix_rate:.0%}"] if rows[0].fix_rate is not None else []
     parts.append(_clock(status.elapsed_seconds))
     if left := remaining_seconds(run):
         parts.append(f"about {_clock(left)} left")
     return "  ".join(parts)
 
 
-def _validation_line(row: ValidationRow) -> str:
-    stage = {"base_model": "the base model", "warm_start": f"warm-start step {row.step}"}.get(row.phase)
+def _validation_line(run: Run, row: ValidationRow) -> str:
+    start = f"the run {Path(parent).name}" if (parent := run.config.from_run) else "the base model"
+    stage = {"base_model": start, "warm_start": f"warm-start step {row.step}"}.get(row.phase)
     scores = [f"reward {row.reward:.2f}"] if row.reward is not None else []
-    scores += [f"fixed {row.fix_rate:.0%}"] if row.fix_rate is not None else []
+    scores += [f"{_success(run)} {row.fix_rate:.0%}"] if row.fix_rate is not None else []
     return f"Validation of {stage or f'GRPO step {row.step}'}, on {row.episodes} problems: {', '.join(scores)}"
 
 
@@ -72,7 +79,7 @@ def _watch(run: Run, stream: TextIO, each_tick: Callable[[], str | None] = lambd
             status = run.status
             news = {notice: f"Notice: {notice}" for notice in run.notices.values()}
             news |= {found.code: f"Diagnosis: {found}" for found in diagnose(run)}
-            news |= {line: line for line in map(_validation_line, run.validation())}
+            news |= {line: line for line in (_validation_line(run, row) for row in validation_curve(run))}
             if remark := each_tick():
                 news[remark] = remark
             for key in [key for key in news if key not in told]:

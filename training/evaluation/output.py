@@ -15,6 +15,7 @@ from training.report.failures import failure_groups
 from training.report.model import ALL, Comparison, FailureGroup, Scores, label
 from training.report.scores import Record, compare, summary, values_of
 from training.report.statistics import interval
+from training.report.verdict import unscored_sentence
 from training.runs import files
 from training.runs.episodes import line_of
 from training.runs.reader import default_root
@@ -50,7 +51,8 @@ class _Scored:
 class EvaluationReport:
     """Scores with intervals. Agents are compared with the first one named, and a lone agent with the baselines."""
 
-    def __init__(self, evaluation: Evaluation) -> None:
+    def __init__(self, evaluation: Evaluation, success: str) -> None:
+        self._success = success
         self._evaluation, request = evaluation, evaluation.request
         records: dict[str, list[Record]] = {
             name: [episode.record() | {"group": group} for group, episode in enumerate(played)]
@@ -69,6 +71,7 @@ class EvaluationReport:
         self._comparisons: list[Comparison] = [
             row for before, after in pairs for row in compare(records, before, after, request.greedy)
         ]
+        self._unscored = unscored_sentence({_short(name): one.scores[ALL] for name, one in self._scored.items()})
         self._notes = [*evaluation.warnings, *results.caveats(records, request.greedy)]
 
     def as_json(self) -> dict[str, Any]:
@@ -81,7 +84,7 @@ class EvaluationReport:
             "max_turns": evaluation.max_turns,
             "agents": agents,
             "comparisons": [row.model_dump() for row in self._comparisons],
-            "warnings": self._notes,
+            "warnings": [*filter(None, [self._unscored]), *self._notes],
         }
 
     def as_text(self) -> str:
@@ -89,6 +92,7 @@ class EvaluationReport:
         problems = f"{len(evaluation.played[request.agents[0]])} {request.test_set or evaluation.split} problems"
         levels = f"level{'s' * (len(evaluation.levels) > 1)} {', '.join(map(str, evaluation.levels))}"
         blocks = [
+            *filter(None, [markdown.plain(self._unscored)]),
             markdown.plain(f"{evaluation.environment}: {problems}, {levels}, at most {evaluation.max_turns} turns."),
             self._scores_table(),
         ]
@@ -97,14 +101,15 @@ class EvaluationReport:
                 blocks += [markdown.plain(f"Why {_short(name)} fails:"), markdown.failures_table(groups)]
         titled = [(f"{_short(row.after)} vs {_short(row.before)}", row) for row in self._comparisons]
         if titled := [(title, row) for title, row in titled if row.metric in _METRICS]:
-            blocks += ["Pair by pair, on the same problems:", markdown.differences_table(titled)]
+            blocks += ["Pair by pair, on the same problems:", markdown.differences_table(titled, self._success)]
         if self._notes:
             blocks.append("\n".join(f"- {markdown.plain(note)}" for note in self._notes))
         return "\n\n".join(blocks)
 
     def _scores_table(self) -> str:
         metrics = [metric for metric in _METRICS if any(metric in one.intervals for one in self._scored.values())]
-        head = [cell for metric in metrics for cell in (markdown.metric_name(metric).capitalize(), "95% interval")]
+        names = [markdown.metric_name(metric, self._success).capitalize() for metric in metrics]
+        head = [cell for name in names for cell in (name, "95% interval")]
         rows = [
             [_short(name), *(cell for metric in metrics for cell in scored.cells(metric)), scored.scores[ALL].episodes]
             for name, scored in self._scored.items()

@@ -54,15 +54,22 @@ def _introduction(weights: Weights, adapter: bool, licence: Mapping[str, str], r
     if re.fullmatch(hub_client.REPO, weights.base):
         base = f"[{base}](https://huggingface.co/{weights.base})"
     terms = licence.get("license_name") or licence.get("license")
+    saved, where = weights.saved, f"Gymdeck in the environment {plain(results.environment)}"
+    openings = {
+        "trained": f"{'A LoRA adapter for' if adapter else 'A fine-tuned'} {base}, trained with {where}.",
+        "untrained": f"These weights are untrained: they compute what {base} does. They are from a run of {where}.",
+        "unchanged": f"Weights for {base}, which a run of {where} took over and left unchanged.",
+    }
     sentences = [
-        f"{'A LoRA adapter for' if adapter else 'A fine-tuned'} {base}, trained with Gymdeck in the environment "
-        f"{plain(results.environment)}.",
+        openings[saved.outcome],
         f"The base model's licence is {plain(terms)}." if terms else "See the base model for its licence.",
     ]
     if privacy.without_folder(weights.base) != results.training_args["model"]:
         sentences.append("Training went on from an earlier adapter, which the results call the base model.")
-    if weights.unfinished:
-        sentences.append(f"The run had not finished, so these are not its final weights ({weights.unfinished}).")
+    if results.training.continues:
+        sentences.append(f"It continues the run {plain(results.training.continues)}.")
+    if saved.stage != "final":
+        sentences.append(f"The run had not finished, so these are not its final weights ({saved.label}).")
     return " ".join(sentences)
 
 
@@ -107,10 +114,10 @@ def _results(results: Results, readme: Path, plots: Path) -> list[str]:
 def write_section(results: Results, folder: Path) -> None:
     """README.md in a report's `folder`: a section to paste into a project's own README, beside plots/."""
     readme = folder / "README.md"
-    trained = f"{plain(results.training_args['model'])} was trained with Gymdeck on {plain(results.environment)}."
-    heading, *rest = _results(results, readme, folder / "plots")
+    ran = f"This was a Gymdeck run of {plain(results.training_args['model'])} on {plain(results.environment)}."
+    heading, verdict, *rest = _results(results, readme, folder / "plots")
     caveats = ["\n".join(f"- {plain(caveat)}" for caveat in results.caveats)] if results.caveats else []
-    blocks = [heading, f"{trained} {markdown.training_sentence(results)}", *rest, *caveats]
+    blocks = [heading, verdict, f"{ran} {markdown.training_sentence(results)}", *rest, *caveats]
     readme.write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
 
 
@@ -122,7 +129,9 @@ def write_card(run: Run, weights: Weights, folder: Path, where: str, base: str |
     header: dict[str, Any] = {"library_name": "peft" if base else "transformers", "pipeline_tag": "text-generation"}
     if re.fullmatch(hub_client.REPO, weights.base):
         header |= {"base_model": weights.base, "base_model_relation": "adapter" if base else "finetune"}
-    header |= licence | {"tags": ["gymdeck", "grpo", "trl", "reinforcement-learning", "agent"]}
+    held = weights.saved.held
+    methods = ["grpo", "trl", "reinforcement-learning"] if held.grpo_steps else []
+    header |= licence | {"tags": ["gymdeck", *methods, "agent"]}
     settings = {key: value for key, value in results.training_args.items() if key not in _NOT_FOR_READERS}
     rows = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in settings.items())
     versions = (files.read_json(run.path / files.CONFIG) or {}).get("versions") or {}
@@ -134,9 +143,9 @@ def write_card(run: Run, weights: Weights, folder: Path, where: str, base: str |
         *markdown.breakdown_section(results),
         *markdown.failures_section(results),
         *section("## Limits", markdown.notes_section(results)),
-        *section("## Use", _usage(run, weights, where, base, results.training.warm_start_steps > 0)),
+        *section("## Use", _usage(run, weights, where, base, held.warm_start_steps > 0)),
         "## Training",
-        markdown.training_sentence(results),
+        markdown.training_sentence(results, held),
         "To repeat the run, save these settings as `config.json` and run `gymdeck train config.json`."
         + (" Put the server's address in `env` first." if settings["env"] == privacy.SERVER else "")
         + (f" The options that read `{HIDDEN}` are private: fill them in." if HIDDEN in rows else ""),

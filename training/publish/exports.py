@@ -19,10 +19,10 @@ from training.data.chats import chat_rows
 from training.data.pairs import pairs_from_run
 from training.publish.card import write_card, write_section
 from training.publish.child import Interrupt, run_script
-from training.publish.weights import weights_to_publish
+from training.publish.weights import Weights, weights_to_publish
 from training.report import privacy
 from training.runs import EpisodeEntry, Run, files
-from training.runs.weights import find_weights
+from training.runs.weights import SavedWeights, find_weights
 
 EXPORTS: Mapping[str, str] = MappingProxyType(
     {
@@ -51,8 +51,7 @@ def available(run: Run) -> list[str]:
     return [part for part in EXPORTS if has.get(part, "grpo" in phases)]
 
 
-def _model(run: Run, merged: bool, draft: Path, target: Path, interrupt: Interrupt) -> None:
-    weights = weights_to_publish(run)
+def _model(run: Run, weights: Weights, merged: bool, draft: Path, target: Path, interrupt: Interrupt) -> None:
     if merged and weights.is_adapter:
         _merge(weights.folder, draft, run.config.precision, interrupt)
     else:
@@ -107,7 +106,7 @@ def _rows(run: Run, part: str) -> Iterable[Any]:
             raise NothingToExport(str(cause)) from None
 
 
-def _make(run: Run, part: str, draft: Path, target: Path, interrupt: Interrupt) -> None:
+def _make(run: Run, saved: SavedWeights | None, part: str, draft: Path, target: Path, interrupt: Interrupt) -> None:
     if part == "report":
         write_section(report.write_to(run, draft, charts=True), draft)
     elif part in _DATA:
@@ -115,11 +114,20 @@ def _make(run: Run, part: str, draft: Path, target: Path, interrupt: Interrupt) 
         with draft.open("wb") as file:
             file.writelines(files.to_json(each_text(row, hide)) for row in _rows(run, part))
     else:
-        _model(run, part == "merged", draft, target, interrupt)
+        _model(run, weights_to_publish(run, saved), part == "merged", draft, target, interrupt)
 
 
-def export(run_path: str | Path, to: str | Path, what: Sequence[str], interrupt: Interrupt = None) -> list[Path]:
-    """Writes each part in `what` into the folder `to`, all or none. It replaces only what an export wrote before."""
+def export(
+    run_path: str | Path,
+    to: str | Path,
+    what: Sequence[str],
+    interrupt: Interrupt = None,
+    saved: SavedWeights | None = None,
+) -> list[Path]:
+    """Writes each part in `what` into the folder `to`, all or none. It replaces only what an export wrote before.
+
+    `saved` is the weights that the caller has named to the user, since a live run goes on to save others.
+    """
     run, to = Run(run_path), Path(to).expanduser().absolute()
     if run.damage:
         raise BadInput(run.damage)
@@ -137,7 +145,7 @@ def export(run_path: str | Path, to: str | Path, what: Sequence[str], interrupt:
         to.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=to) as drafts:
             for part, target in targets.items():
-                _make(run, part, Path(drafts, part), target, interrupt)
+                _make(run, saved, part, Path(drafts, part), target, interrupt)
                 if interrupt:
                     interrupt()
             files.write_json(to / _MADE, sorted({*ours, *(target.name for target in targets.values())}))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from training.policy.adapter_files import adapter_base, holds_adapter
 from training.runs import Run
-from training.runs.weights import require_weights
+from training.runs.weights import SavedWeights, require_weights
 
 # Files are chosen by name, because a checkpoint also holds the optimiser and pickled state.
 _MODEL_FILE = re.compile(
@@ -19,11 +19,13 @@ _MODEL_FILE = re.compile(
 
 @dataclass(frozen=True)
 class Weights:
-    folder: Path
+    saved: SavedWeights
     base: str
     """The model that training began from: a Hub id or a folder."""
-    unfinished: str | None = None
-    """For a run that has not finished, which of its weights these are."""
+
+    @property
+    def folder(self) -> Path:
+        return self.saved.folder
 
     @property
     def is_adapter(self) -> bool:
@@ -33,7 +35,7 @@ class Weights:
         return sorted(path for path in self.folder.iterdir() if _MODEL_FILE.fullmatch(path.name))
 
 
-def weights_to_publish(run: Run) -> Weights:
-    saved = require_weights(run)
+def weights_to_publish(run: Run, saved: SavedWeights | None = None) -> Weights:
+    saved = saved or require_weights(run)
     base = adapter_base(saved.folder) if holds_adapter(saved.folder) else None
-    return Weights(saved.folder, base or run.config.model, None if saved.stage == "final" else saved.label)
+    return Weights(saved, base or run.config.model)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from training.report.gains import comparisons_shown
 from training.report.model import (
-    ALL,
-    BASE,
+    EARLIER,
     MODELS,
     TRAINED,
     WARM,
@@ -17,13 +17,13 @@ from training.report.model import (
     Results,
     ScoredAgent,
     agents_in,
-    label,
+    agents_of,
     main_metric,
 )
+from training.runs.trained import Trained
 
 _MARKUP = re.compile(r"[\\`*<>\[\]|#$~]|(?<![^\W_])_|_(?![^\W_])")
 _MOST_ROWS = 40
-_STAGES = {(BASE, WARM): "Warm start", (WARM, TRAINED): "GRPO", (BASE, TRAINED): "Both together"}
 
 
 def plain(text: object) -> str:
@@ -41,8 +41,8 @@ def for_terminal(text: str) -> str:
     return re.sub(r"((?:\\.|[^|\n])+)(\|?)", unescaped, text)
 
 
-def metric_name(metric: str) -> str:
-    return "reward" if metric == "total_reward" else metric.replace("_pct", " (%)").replace("_", " ")
+def metric_name(metric: str, success: str) -> str:
+    return {"total_reward": "reward", "fix_rate": success}.get(metric, metric.replace("_pct", " (%)").replace("_", " "))
 
 
 def figure(value: float | None, metric: str) -> str:
@@ -78,7 +78,8 @@ def table(head: Sequence[str], rows: Sequence[Sequence[object]], right: Sequence
     return "\n".join(f"| {' | '.join(row)} |" for row in (padded[0], rule, *padded[1:]))
 
 
-def _overall(totals: Mapping[str, Averages]) -> str:
+def _overall(agents: Sequence[ScoredAgent], success: str) -> str:
+    totals = {agent.label: agent.overall for agent in agents}
     measures = sorted({name for total in totals.values() for name in total.measures})
     metrics = [
         metric
@@ -89,11 +90,11 @@ def _overall(totals: Mapping[str, Averages]) -> str:
         [name, *(figure(total.value(metric), metric) for metric in metrics), total.episodes]
         for name, total in totals.items()
     ]
-    head = ["Agent", *(metric_name(metric).capitalize() for metric in metrics), "Episodes"]
+    head = ["Agent", *(metric_name(metric, success).capitalize() for metric in metrics), "Episodes"]
     return table(head, rows, range(1, len(head)))
 
 
-def _breakdown(kind: str, parts: Mapping[str, Mapping[str, Averages]], metric: str) -> list[str]:
+def _breakdown(kind: str, parts: Mapping[str, Mapping[str, Averages]], metric: str, results: Results) -> list[str]:
     """`parts` maps each agent's key to its averages by level, or by task."""
     names = list(dict.fromkeys(name for part in parts.values() for name in part))
     if len(names) < 2:
@@ -103,35 +104,38 @@ def _breakdown(kind: str, parts: Mapping[str, Mapping[str, Averages]], metric: s
         last = parts[next((key for key in reversed(MODELS) if key in parts), next(iter(parts)))]
         more = [f"These are the weakest {_MOST_ROWS}. The other {len(names) - _MOST_ROWS} are in results.json."]
         names = sorted(last, key=lambda name: last[name].value(metric) or 0.0)[:_MOST_ROWS]
-    rows = [
-        [
-            name,
-            max(part[name].episodes for part in parts.values() if name in part),
-            *(figure(part.get(name, Averages()).value(metric), metric) for part in parts.values()),
-        ]
-        for name in names
-    ]
-    head = [kind.capitalize(), "Problems", *map(label, parts)]
-    return [f"{metric_name(metric).capitalize()} by {kind}:", table(head, rows, range(1, len(head))), *more]
+    rows = []
+    for name in names:
+        cells = [part.get(name, Averages()) for part in parts.values()]
+        most = max(cell.episodes for cell in cells)
+        # Side by side, scores on fewer problems would pass for a pair.
+        counts = [f" of {cell.episodes}" if 0 < cell.episodes < most else "" for cell in cells]
+        shown = (figure(cell.value(metric), metric) + count for cell, count in zip(cells, counts, strict=True))
+        rows.append([name, most, *shown])
+    head = [kind.capitalize(), "Problems", *map(results.label, parts)]
+    title = f"{metric_name(metric, results.success).capitalize()} by {kind}:"
+    return [title, table(head, rows, range(1, len(head))), *more]
 
 
 def scores_section(results: Results) -> list[str]:
-    blocks = [_overall({agent.label: agent.overall for agent in agents})] if (agents := agents_in(results)) else []
+    blocks = [_overall(agents, results.success)] if (agents := agents_in(results)) else []
     for name, scores in results.test_sets.items():
-        totals = {label(key): tasks[ALL] for key, tasks in scores.items()}
-        blocks += [f"On the further held-out set, {plain(name)}:", _overall(totals)]
+        blocks += [
+            f"On the further held-out set, {plain(name)}:",
+            _overall(agents_of(results, scores), results.success),
+        ]
     return blocks
 
 
 def breakdown_section(results: Results) -> list[str]:
     agents = agents_in(results)
     # The models, and the best script to measure them by: every baseline would not fit a terminal.
-    scripts = [agent for agent in agents if agent.key not in MODELS and agent.overall.episodes]
-    shown: list[ScoredAgent] = [agent for agent in agents if agent.key in MODELS]
+    scripts = [agent for agent in agents if agent.key not in (*MODELS, EARLIER) and agent.overall.episodes]
+    shown = [agent for agent in agents if agent.key in (results.start, WARM, TRAINED)]
     shown += sorted(scripts, key=lambda agent: -(agent.overall.total_reward or 0.0))[:1]
     metric = main_metric(agents)
-    levels = {agent.key: agent.overall.levels for agent in shown}
-    return _breakdown("level", levels, metric) + _breakdown("task", {agent.key: agent.tasks for agent in shown}, metric)
+    levels, tasks = {agent.key: agent.overall.levels for agent in shown}, {agent.key: agent.tasks for agent in shown}
+    return _breakdown("level", levels, metric, results) + _breakdown("task", tasks, metric, results)
 
 
 def failures_table(groups: Sequence[FailureGroup]) -> str:
@@ -144,38 +148,42 @@ def failures_section(results: Results) -> list[str]:
     models = [agent for agent in agents_in(results) if agent.key in (WARM, TRAINED)]
     if not models or not (groups := results.failures.get(models[-1].key)):
         return []
-    model = "trained model" if models[-1].key == TRAINED else "warm-started model"
+    model = models[-1].label if models[-1].key == TRAINED else "warm-started model"
     failed = sum(group.count for group in groups)
     return [f"The {model} failed {failed} of {models[-1].overall.episodes} test episodes.", failures_table(groups)]
 
 
-def differences_table(titled: Sequence[tuple[str, Comparison]]) -> str:
+def differences_table(titled: Sequence[tuple[str, Comparison]], success: str) -> str:
     """A title is written once, on the first of its rows."""
     rows = [
         [
             title if not index or title != titled[index - 1][0] else "",
-            metric_name(row.metric),
+            metric_name(row.metric, success),
             *change(row),
+            row.problems,
             row.verdict,
         ]
         for index, (title, row) in enumerate(titled)
     ]
-    return table(["Change", "Metric", "Difference", "95% interval", "Verdict"], rows, (2, 3))
+    return table(["Change", "Metric", "Difference", "95% interval", "Pairs", "Verdict"], rows, (2, 3, 4))
 
 
 def differences_section(results: Results) -> list[str]:
-    stages = _STAGES if results.warm_start_model else {(BASE, TRAINED): "Training"}
+    start, outcome = results.start, results.training.outcome
+    stages = {(start, TRAINED): "Training"}
+    if results.warm_start_model:
+        stages = {(start, WARM): "Warm start", (WARM, TRAINED): "GRPO", (start, TRAINED): "Both together"}
     titled = [
-        (stages.get((row.before, row.after), f"Trained vs {label(row.before)}"), row)
-        for row in results.comparisons
-        if row.before in MODELS or row.metric in ("total_reward", "fix_rate")
+        (stages.get((row.before, row.after), f"{outcome.capitalize()} vs {results.label(row.before)}"), row)
+        for row in comparisons_shown(results)
+        if row.before in (start, WARM) or row.metric in ("total_reward", "fix_rate")
     ]
     if not titled:
         return []
     how = "Each difference is paired: both agents played the same problems."
-    if results.warm_start_model:
+    if any(title == "GRPO" for title, _ in titled):
         how += " GRPO's is measured from the warm start."
-    return [how, differences_table(titled)]
+    return [how, differences_table(titled, results.success)]
 
 
 def notes_section(results: Results) -> list[str]:
@@ -183,14 +191,23 @@ def notes_section(results: Results) -> list[str]:
     return ["\n".join(f"- {plain(note)}" for note in notes)] if notes else []
 
 
-def training_sentence(results: Results) -> str:
+def training_sentence(results: Results, held: Trained | None = None) -> str:
+    """What went into the weights that hold these steps, which by default are the final ones."""
     done, stages = results.training, []
-    if done.warm_start_steps:
-        seconds = duration(done.warm_start_seconds)
-        stages.append(f"{done.warm_start_steps} warm-start steps ({done.warm_start_source}, {seconds})")
-    if done.grpo_steps:
-        stages.append(f"{done.grpo_steps} GRPO steps ({duration(done.grpo_seconds)})")
-    return plain(f"Training: {', then '.join(stages)}." if stages else "No training step has been taken.")
+    held = held or done.held
+    for name, kept, taken, seconds, source in (
+        ("warm-start", held.warm_start_steps, done.warm_start_steps, done.warm_start_seconds, done.warm_start_source),
+        ("GRPO", held.grpo_steps, done.grpo_steps, done.grpo_seconds, None),
+    ):
+        if kept:
+            cost = f"kept out of {taken}, which took {duration(seconds)}" if kept < taken else duration(seconds)
+            stages.append(f"{kept} {name} step{'s' * (kept != 1)} ({f'{source}, ' if source else ''}{cost})")
+    origin = f"the run {done.continues}" if done.continues else "an earlier adapter" if done.took_adapter else None
+    began = f"It began with the weights of {origin}. " if origin else ""
+    if stages:
+        return plain(f"{began}Training: {', then '.join(stages)}.")
+    stepped = done.warm_start_steps or done.grpo_steps
+    return plain(began + ("None of the run's steps is in these weights." if stepped else "No training step was taken."))
 
 
 def section(title: str, blocks: Sequence[str]) -> list[str]:

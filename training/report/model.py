@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+
+from envs import registry
+from training.runs.trained import Outcome, Trained, outcome_of
 
 BASE, WARM, TRAINED = "base_model", "warm_start_model", "trained_model"
 MODELS = {BASE: "base model", WARM: "after warm start", TRAINED: "trained model"}
 BASELINE = "baseline:"
 CONSTANT = "constant"
+EARLIER = "earlier_run"
+"""The baseline that holds the weights that a continued run began with."""
 ALL = "all"
+FIX_RATE = "fix rate"
 
 Kind = Literal["script", "expert", "base", "warm", "trained"]
 _KINDS: dict[str, Kind] = {"expert": "expert", BASE: "base", WARM: "warm", TRAINED: "trained"}
-_LABELS = MODELS | {CONSTANT: "best constant", "earlier_run": "earlier run"}
+_LABELS = MODELS | {CONSTANT: "best constant", EARLIER: "earlier run"}
 
 
 class Averages(BaseModel):
@@ -86,16 +93,34 @@ class Collapse(BaseModel):
 
 
 class Training(BaseModel):
+    """The steps that were taken, and those that the final weights hold."""
+
     warm_start_source: str | None = None
     warm_start_steps: int = 0
     warm_start_seconds: float = 0.0
     grpo_steps: int = 0
     grpo_seconds: float = 0.0
+    ended_on: Trained | None = None
+    continues: str | None = None
+    """The name of the run that this one goes on from."""
+    took_adapter: bool = False
+    """Whether its warm start was to take over an adapter."""
+
+    @property
+    def held(self) -> Trained:
+        """The steps in the final weights, or all of them until those are saved."""
+        return self.ended_on or Trained(warm_start_steps=self.warm_start_steps, grpo_steps=self.grpo_steps)
+
+    @property
+    def outcome(self) -> Outcome:
+        return outcome_of(self.ended_on, bool(self.continues) or self.took_adapter) if self.ended_on else "trained"
 
 
 class Results(BaseModel):
     verdict: str = ""
     environment: str = ""
+    success: str = FIX_RATE
+    """What `fix_rate` is called in this environment."""
     training_time_seconds: float = 0.0
     training: Training = Training()
     baseline_agents: dict[str, Scores] = {}
@@ -114,6 +139,18 @@ class Results(BaseModel):
     notices: list[str] = []
     training_args: dict[str, Any] = {}
 
+    @property
+    def start(self) -> str:
+        """The agent that the run's gain is measured from."""
+        return EARLIER if self.training.continues else BASE
+
+    def label(self, key: str) -> str:
+        return f"{self.training.outcome} model" if key == TRAINED else label(key)
+
+    def overall(self, key: str) -> Averages | None:
+        scores = getattr(self, key) if key in MODELS else self.baseline_agents.get(key)
+        return scores.get(ALL) if scores else None
+
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
 
@@ -123,14 +160,11 @@ class ScoredAgent:
     key: str
     """A model's phase, or a baseline's name."""
     scores: Scores
+    label: str
 
     @property
     def phase(self) -> str:
         return self.key if self.key in MODELS else BASELINE + self.key
-
-    @property
-    def label(self) -> str:
-        return label(self.key)
 
     @property
     def kind(self) -> Kind:
@@ -147,6 +181,11 @@ class ScoredAgent:
 
 def label(key: str) -> str:
     return _LABELS.get(key, key)
+
+
+@lru_cache(maxsize=1024)
+def success_name(env: str) -> str:
+    return "accuracy" if registry.stored_kind(env) == "table" else FIX_RATE
 
 
 def phase_label(phase: str) -> str:
@@ -168,10 +207,14 @@ def agents_in(results: Results | None) -> list[ScoredAgent]:
     if results is None:
         return []
     models = {BASE: results.base_model, WARM: results.warm_start_model, TRAINED: results.trained_model}
-    tables = {**results.baseline_agents, **models}
-    return [ScoredAgent(key, scores) for key, scores in tables.items() if scores and ALL in scores]
+    return agents_of(results, {**results.baseline_agents, **models})
+
+
+def agents_of(results: Results, tables: Mapping[str, Scores | None]) -> list[ScoredAgent]:
+    return [ScoredAgent(key, scores, results.label(key)) for key, scores in tables.items() if scores and ALL in scores]
 
 
 def main_metric(agents: list[ScoredAgent]) -> str:
     """Success is what was asked for. Reward is the guide only where success is unknown, or no model has any."""
-    return "fix_rate" if any(agent.overall.fix_rate for agent in agents if agent.key in MODELS) else "total_reward"
+    models = [agent for agent in agents if agent.key in (*MODELS, EARLIER)]
+    return "fix_rate" if any(agent.overall.fix_rate for agent in models) else "total_reward"

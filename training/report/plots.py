@@ -13,13 +13,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from training.report import markdown
-from training.report.model import BASE, BASELINE, CONSTANT, MODELS, TRAINED, WARM, Results, agents_in, label
+from training.report.model import BASE, BASELINE, CONSTANT, EARLIER, MODELS, TRAINED, WARM, Results, agents_in
 from training.report.scores import Record, values_of
 from training.report.statistics import interval
+from training.report.stored import validation_curve
 from training.runs import Run
 from training.runs.records import ValidationRow
 
-_COLOURS = {BASE: "#0072b2", WARM: "#e69f00", TRAINED: "#009e73"}
+_COLOURS = {BASE: "#0072b2", EARLIER: "#0072b2", WARM: "#e69f00", TRAINED: "#009e73"}
 _GREY, _INK = "#a3a9b3", "#30343b"
 _BARS = {
     "reward_comparison": ("total_reward",),
@@ -32,7 +33,7 @@ _DETAILS = {
     "flat_groups": "Groups with equal rewards",
     "invalid_replies": "Invalid replies",
     "entropy": "Entropy",
-    "kl": "KL from the warm start",
+    "kl": "KL from where GRPO began",
     "grad_norm": "Gradient norm",
     "reply_tokens": "Tokens written an episode",
     "seconds": "Seconds a step",
@@ -41,9 +42,13 @@ _PHASES = {"base_model": (BASE, "base model"), "warm_start": (WARM, "warm start"
 _SHARES = ("fix_rate", "flat_groups", "invalid_replies")
 
 
-def _name(key: str) -> str:
+def _name(key: str, results: Results) -> str:
     """A dollar sign would start a formula."""
-    return "".join(filter(str.isprintable, label(key)[:30])).replace("$", r"\$")
+    return "".join(filter(str.isprintable, results.label(key)[:30])).replace("$", r"\$")
+
+
+def _title(metric: str, results: Results) -> str:
+    return markdown.metric_name(metric, results.success).capitalize()
 
 
 def _tidy(axes: Axes, title: str, grid: Any = "y") -> None:
@@ -55,27 +60,28 @@ def _tidy(axes: Axes, title: str, grid: Any = "y") -> None:
     axes.set_axisbelow(True)
 
 
-def _bars(agents: Mapping[str, Sequence[Record]], metric: str) -> Figure | None:
+def _bars(agents: Mapping[str, Sequence[Record]], metric: str, results: Results) -> Figure | None:
     order = [*(phase for phase in agents if phase not in MODELS), *(key for key in MODELS if key in agents)]
     shown = {phase: values for phase in order if (values := values_of(agents[phase], metric))}
     if not shown:
         return None
     figure = Figure((7, 1.2 + 0.42 * len(shown)), layout="constrained")
-    axes = figure.subplots()
+    axes, uneven = figure.subplots(), len(set(map(len, shown.values()))) > 1
     for index, (phase, values) in enumerate(shown.items()):
         mean, (low, high) = fmean(values), interval(values, metric)
-        axes.barh(index, mean, 0.62, color=_COLOURS.get(phase, _GREY))
+        axes.barh(index, mean, 0.62, color=_COLOURS.get(phase.removeprefix(BASELINE), _GREY))
         axes.plot([low, high], [index, index], color=_INK, linewidth=1.2)
-        words = markdown.figure(mean, metric)
+        words = markdown.figure(mean, metric) + (f" of {len(values)}" if uneven else "")
         axes.annotate(words, (max(high, 0), index), (6, 0), textcoords="offset points", va="center", fontsize=9)
-    axes.set_yticks(range(len(shown)), [_name(phase.removeprefix(BASELINE)) for phase in shown])
+    axes.set_yticks(range(len(shown)), [_name(phase.removeprefix(BASELINE), results) for phase in shown])
     axes.invert_yaxis()
     axes.axvline(0, color=_GREY, linewidth=0.8)
-    axes.margins(x=0.12)
+    axes.margins(x=0.25 if uneven else 0.12)
     if metric == "fix_rate":
-        axes.set_xlim(0, 1.12)
+        axes.set_xlim(0, 1.25 if uneven else 1.12)
+        axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-    _tidy(axes, f"{markdown.metric_name(metric).capitalize()} on the test problems, with 95% intervals", "x")
+    _tidy(axes, f"{_title(metric, results)} on the test problems, with 95% intervals", "x")
     return figure
 
 
@@ -106,13 +112,15 @@ def _test_scores(axes: Axes, results: Results, metric: str, keys: Sequence[str])
     dashes = iter([":", "-.", (0, (6, 3)), (0, (1, 3))])
     for agent in agents_in(results):
         if agent.key in keys and (score := agent.overall.value(metric)) is not None:
-            style: Any = "--" if agent.key in MODELS else next(dashes)
+            style: Any = "--" if agent.key in _COLOURS else next(dashes)
             colour = _COLOURS.get(agent.key, "#6b7280")
-            axes.axhline(score, color=colour, linestyle=style, linewidth=1.2, label=f"{_name(agent.key)} (test)")
+            axes.axhline(
+                score, color=colour, linestyle=style, linewidth=1.2, label=f"{_name(agent.key, results)} (test)"
+            )
 
 
 def _validation(rows: Sequence[ValidationRow], field: str, metric: str, results: Results) -> Figure:
-    """The same validation problems from the base model through GRPO, against the run's clock."""
+    """The same validation problems from the first weights through GRPO, against the run's clock."""
     figure = Figure((7, 3.6), layout="constrained")
     axes = figure.subplots()
     minutes, values = [row.seconds / 60 for row in rows], [getattr(row, field) for row in rows]
@@ -125,12 +133,15 @@ def _validation(rows: Sequence[ValidationRow], field: str, metric: str, results:
             # A phase's line starts where the one before it ended.
             line = slice(max(0, own[0] - 1), own[-1] + 1)
             marked = list(range(own[0] - line.start, line.stop - line.start))
-            axes.plot(minutes[line], values[line], "o-", color=_COLOURS[stage], markevery=marked, label=name)
+            named = results.label(results.start) if stage == BASE else name
+            axes.plot(minutes[line], values[line], "o-", color=_COLOURS[stage], markevery=marked, label=named)
     _test_scores(axes, results, metric, (CONSTANT, "search", "expert"))
     if field in _SHARES:
         _as_percentages(axes)
     axes.set_xlabel("Minutes since the run began", fontsize=9)
-    _tidy(axes, f"{markdown.metric_name(metric).capitalize()} on {rows[-1].episodes} fixed validation problems")
+    fewest, most = min(row.episodes for row in rows), max(row.episodes for row in rows)
+    problems = f"{most} fixed" if fewest == most else f"{fewest} to {most}"
+    _tidy(axes, f"{_title(metric, results)} on {problems} validation problems")
     figure.legend(loc="outside right center", frameon=False, fontsize=9)
     return figure
 
@@ -139,9 +150,9 @@ def _learning(points: Sequence[tuple[int, float]], field: str, metric: str, resu
     figure = Figure((7, 3.6), layout="constrained")
     axes = figure.subplots()
     _curve(axes, points, field, _COLOURS[TRAINED])
-    _test_scores(axes, results, metric, (BASE, WARM, CONSTANT, "random", "search", "expert"))
+    _test_scores(axes, results, metric, (results.start, WARM, CONSTANT, "random", "search", "expert"))
     axes.set_xlabel("GRPO step", fontsize=9)
-    _tidy(axes, f"{markdown.metric_name(metric).capitalize()} on training problems")
+    _tidy(axes, f"{_title(metric, results)} on training problems")
     figure.legend(loc="outside right center", frameon=False, fontsize=9)
     return figure
 
@@ -170,13 +181,13 @@ def _details(run: Run) -> Figure | None:
 def _figures(run: Run, agents: Mapping[str, Sequence[Record]], results: Results) -> Iterator[tuple[str, Figure | None]]:
     metrics_by_field = {"reward": "total_reward", "fix_rate": "fix_rate"}
     for field, metric in metrics_by_field.items():
-        if rows := [row for row in run.validation() if getattr(row, field) is not None]:
+        if rows := [row for row in validation_curve(run) if getattr(row, field) is not None]:
             yield f"validation_{field}", _validation(rows, field, metric, results)
     for field, metric in metrics_by_field.items():
         if points := _points(run.steps(), field):
             yield f"{field}_curve", _learning(points, field, metric, results)
     for name, metrics in _BARS.items():
-        yield name, next(filter(None, (_bars(agents, metric) for metric in metrics)), None)
+        yield name, next(filter(None, (_bars(agents, metric, results) for metric in metrics)), None)
     yield "training_curves", _details(run)
 
 

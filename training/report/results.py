@@ -8,8 +8,9 @@ from itertools import islice
 from envs.secret_options import HIDDEN
 from training.report import failures, privacy
 from training.report.diagnose import diagnose_training, with_collapse
-from training.report.model import BASELINE, MODELS, TRAINED, Results, Scores, Training, label
+from training.report.model import BASELINE, MODELS, TRAINED, Results, Scores, label, success_name
 from training.report.scores import Record, comparisons, summary
+from training.report.stored import training_of
 from training.report.verdict import verdict
 from training.runs import Run
 
@@ -51,18 +52,6 @@ def _test_sets(run: Run) -> dict[str, dict[str, Scores]]:
     return found
 
 
-def _training(run: Run) -> Training:
-    warm, steps = run.warm_start(), run.steps()
-    warm_seconds, grpo_seconds = run.training_seconds()
-    return Training(
-        warm_start_source=warm[-1].source if warm else None,
-        warm_start_steps=warm[-1].step if warm else 0,
-        warm_start_seconds=round(warm_seconds, 3),
-        grpo_steps=steps[-1].step if steps else 0,
-        grpo_seconds=round(grpo_seconds, 3),
-    )
-
-
 def caveats(agents: Agents, greedy: bool) -> Iterator[str]:
     """What the episodes themselves say about how far their scores can be trusted."""
     rows = max(agents.values(), key=len, default=())
@@ -82,11 +71,11 @@ def caveats(agents: Agents, greedy: bool) -> Iterator[str]:
         yield "Greedy decoding repeats itself, so episodes that are exact repeats count once in an interval."
     for phase, records in agents.items():
         name = label(phase.removeprefix(BASELINE))
-        if lost := sum(row["reward"] is None for row in records):
-            yield f"Outages took {lost} of {len(records)} episodes ({name}). They count in no average and no pair."
-        unknown = sum(row["reward"] is not None and row["fixed"] is None for row in records)
-        if 0 < unknown < len(records) - lost:
-            yield f"{unknown} episodes ({name}) did not say whether they succeeded, and are not in the fix rate."
+        scored_rows = [row for row in records if row["reward"] is not None]
+        if lost := len(records) - len(scored_rows):
+            yield f"{lost} of {len(records)} episodes ({name}) have no score. They count in no average and no pair."
+        if 0 < (unknown := sum(row["fixed"] is None for row in scored_rows)) < len(scored_rows):
+            yield f"{unknown} episodes ({name}) did not say whether they succeeded, and count only in the reward."
 
 
 def _met_in_training(run: Run, agents: Agents) -> Iterator[str]:
@@ -114,7 +103,7 @@ def _decoding(agents: Agents, greedy: bool, temperature: float) -> str:
 
 
 def build(run: Run, agents: Agents, notices: bool = True) -> Results:
-    config, environment, training = run.config, run.environment or {}, _training(run)
+    config, environment, training = run.config, run.environment or {}, training_of(run)
     settings = privacy.public_config(config)
 
     def public(text: str) -> str:
@@ -125,6 +114,7 @@ def build(run: Run, agents: Agents, notices: bool = True) -> Results:
     results = Results(
         verdict="",
         environment=public(name).replace(HIDDEN, "a server") if privacy.server_of(config) else public(name),
+        success=success_name(config.env),
         training_time_seconds=round(training.warm_start_seconds + training.grpo_seconds, 3),
         training=training,
         baseline_agents={

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from training.report.model import ALL, BASE, BASELINE, TRAINED, WARM, Averages, Comparison, Scores
+from training.report.model import ALL, BASE, BASELINE, EARLIER, TRAINED, WARM, Averages, Comparison, Scores
 from training.report.statistics import paired
 
 Record = Mapping[str, Any]
@@ -87,7 +87,8 @@ def compare(agents: Mapping[str, Sequence[Record]], before: str, after: str, gre
 
 def comparisons(agents: Mapping[str, Sequence[Record]], greedy: bool) -> list[Comparison]:
     """`agents` holds each evaluation phase's rows."""
-    wanted = [(BASE, WARM), (WARM, TRAINED), (BASE, TRAINED)]
+    start = BASELINE + EARLIER if BASELINE + EARLIER in agents else BASE
+    wanted = [(start, WARM), (WARM, TRAINED), (BASE, TRAINED)]
     wanted += [(phase, TRAINED) for phase in agents if phase.startswith(BASELINE)]
     return [
         row

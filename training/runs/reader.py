@@ -247,6 +247,11 @@ class Run:
         return Trained(warm_start_steps=warm, grpo_steps=grpo)
 
     @property
+    def took_adapter(self) -> bool:
+        """Whether its warm start was to take over saved weights, which leaves some without a step."""
+        return bool(self.asked.warm_start_from) and (self.path / "warm_start").is_dir() and not self.warm_start(-1)
+
+    @property
     def ended_on(self) -> Trained | None:
         """The steps that are in the final weights, if those have been saved."""
         return self.steps_in(adapter) if (adapter := self.adapter) else None

@@ -6,11 +6,14 @@ import filecmp
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 from safetensors import SafetensorError, safe_open
 
 from training.runs.records import StepRow
+
+Outcome = Literal["trained", "untrained", "unchanged"]
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _KEPT = re.compile(r"The weights of (?:(warm-start|GRPO) step (\d+)|the start) were kept.* at (warm-start|GRPO) step")
@@ -27,6 +30,11 @@ class Trained(BaseModel):
     @property
     def changed(self) -> bool:
         return bool(self.warm_start_steps or self.grpo_steps)
+
+
+def outcome_of(held: Trained, inherited: bool) -> Outcome:
+    """The word for weights that hold these steps. Unchanged ones were `inherited`, and so trained before this run."""
+    return "trained" if held.changed else "unchanged" if inherited else "untrained"
 
 
 def from_notice(taken: Trained, kept_best: str) -> Trained:

@@ -86,7 +86,7 @@ def test_pairs_follow_the_problem_and_drop_where_either_side_is_unscored(tmp_pat
     results, text = written(writer)
     row = row_of(results, "base_model", "total_reward")
     assert (row["delta"], row["problems"], row["verdict"]) == (0.25, 28, "better")
-    assert "Outages took 1 of 30" in text and "fixed no test problem" in results["verdict"]
+    assert "1 of 30 episodes (base model) have no score" in text and "fixed no test problem" in results["verdict"]
 
 
 def test_a_clear_gain_in_reward_is_not_called_no_better_because_few_episodes_succeed(tmp_path):
@@ -94,7 +94,7 @@ def test_a_clear_gain_in_reward_is_not_called_no_better_because_few_episodes_suc
     score(writer, "baseline:constant", [episode(index, False, 0.1 * (index % 3)) for index in range(30)])
     score(writer, "trained_model", [episode(index, index == 0, 2.0) for index in range(30)])
     verdict = written(writer)[0]["verdict"]
-    assert verdict.startswith("It is better than the best constant action: reward is 2.00 against 0.10")
+    assert "It is better than the best constant action: reward is 2.00 against 0.10" in verdict
     assert "Its fix rate shows no clear difference (+3.3 points)" in verdict and "no better" not in verdict
 
 
@@ -103,7 +103,7 @@ def test_a_fall_in_reward_is_not_hidden_behind_an_unchanged_fix_rate(tmp_path):
     score(writer, "base_model", [episode(index, index < 3, 2.0) for index in range(30)])
     score(writer, "trained_model", [episode(index, index < 3, 5.5 if index % 2 else -2.5) for index in range(30)])
     verdict = written(writer)[0]["verdict"]
-    assert verdict.startswith("There are too few episodes") and "Its reward went from 2.00 to 1.50" in verdict
+    assert "There are too few episodes" in verdict and "Its reward went from 2.00 to 1.50" in verdict
 
 
 def test_unknown_success_is_null_and_has_no_chart(tmp_path):

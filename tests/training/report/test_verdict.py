@@ -42,8 +42,9 @@ def test_agents_scored_on_different_numbers_of_problems_are_compared_on_the_shar
     score(writer, "base_model", [episode(index, index == 0) for index in range(4)])
     score(writer, "trained_model", [episode(index, index < 2 or index > 3) for index in range(100)])
     results, _ = written(writer)
-    assert "went from 25.0% to 50.0% (+25.0 points" in results.verdict and "as few as 4 problems" in results.verdict
-    assert "on the 4 problems that both played, fix rate went" in results.verdict
+    assert results.verdict.startswith("The trained model's fix rate is 98.0% on 100 test problems.")
+    assert "differs by +25.0 points on the 4 problems that both played" in results.verdict
+    assert "50.0%" not in results.verdict and "as few as 4 problems" in results.verdict
     assert "from 4 to 100" in results.decoding and results.trained_model["all"].fix_rate == 0.98
 
 

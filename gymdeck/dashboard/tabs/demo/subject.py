@@ -13,9 +13,10 @@ from envs.errors import BadInput
 from gymdeck.dashboard.visibility import Visibility, kind_of, short_name
 from gymdeck.dashboard.web.access import Viewer
 from training.config import RunConfig
+from training.report.model import success_name
 from training.rollout.problems import evaluation_problems
 from training.runs import Run
-from training.runs.weights import find_weights
+from training.runs.weights import find_weights, require_weights
 
 MAX_PROBLEM_NUMBER = 4000
 _PICKED_AMONG = 200
@@ -73,7 +74,7 @@ class Subject:
             # The base model never stands in for them: that would look like training that failed.
             when = "yet" if self.run.status.live else "at all"
             raise BadInput(f"The run {self.run.name} has saved no weights {when}. Choose another, or the base model.")
-        return [base, Side("trained", "Trained model", weights.label, weights.folder)]
+        return [base, Side("trained", f"{weights.outcome.capitalize()} model", weights.label, weights.folder)]
 
     def shown(self, data: Any) -> Any:
         return Visibility(self.run, self.viewer).data(data) if self.run else data
@@ -86,11 +87,13 @@ class Subject:
         if run is None:
             return about
         weights, record = self.sides()[-1].detail, self.record
+        saved = require_weights(run)
         final = (run.results or {}).get("trained_model") if run.adapter else None
         return about | {
             "weights": weights,
-            "warm_start_steps": len(run.warm_start()),
-            "grpo_steps": len(run.steps()),
+            "outcome": saved.outcome,
+            **saved.held.model_dump(),
+            "success": success_name(config.env),
             "levels": list(config.levels or ()) if len(record.get("levels") or config.levels or ()) > 1 else [],
             "tasks": [config.task] if config.task and record else record.get("tasks") or [],
             "prompt": record.get("prompt"),

@@ -16,7 +16,8 @@ from gymdeck.dashboard.web.events import Event, Updates, Who
 from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
 from training.report.failures import failure_of
 from training.report.model import phase_label
-from training.runs import EpisodeEntry
+from training.report.stored import report_of
+from training.runs import EpisodeEntry, Run
 from training.runs.episodes import Outcome
 
 _PAGE = 8
@@ -30,8 +31,9 @@ _NOTHING_YET = "/"
 _REVEAL = 'watch("value", () => element.querySelector("[data-reveal]")?.scrollIntoView({ block: "start" }));'
 
 
-def _label(phase: str) -> str:
-    return "Training" if phase == "grpo" else f"Test: {phase_label(phase)}"
+def _label(phase: str, run: Run) -> str:
+    outcome = results.training.outcome if (results := report_of(run).results) else "trained"
+    return "Training" if phase == "grpo" else f"Test: {phase_label(phase).replace('trained model', f'{outcome} model')}"
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ class EpisodesView:
             outcome=filters.outcome if filters.outcome in dict(outcomes).values() else "",
         )
         updates: Updates = {
-            self._phase: gr.update(choices=[(_label(key), key) for key in phases or ["grpo"]]),
+            self._phase: gr.update(choices=[(_label(key, visibility.run), key) for key in phases or ["grpo"]]),
             self._step: gr.update(),
             self._task: gr.update(choices=[("Any", ""), *tasks]),
             self._outcome: gr.update(choices=outcomes),

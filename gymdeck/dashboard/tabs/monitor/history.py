@@ -12,16 +12,18 @@ from markupsafe import Markup
 from envs.errors import BadInput
 from gymdeck.dashboard.render import known, note, panel, render
 from gymdeck.dashboard.state import DashboardState
-from gymdeck.dashboard.tabs.monitor.publish import PACK_SECONDS, download_link, pack_run
+from gymdeck.dashboard.tabs.monitor.publish import PACK_SECONDS, Download, pack_run
 from gymdeck.dashboard.visibility import Visibility, share, short_name
 from gymdeck.dashboard.web.access import Viewer
 from gymdeck.dashboard.web.bound import BoundBoxes
 from gymdeck.dashboard.web.events import Event, Updates, Who
-from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
+from gymdeck.dashboard.web.jobs import Job, JobEvents
+from training.report.model import TRAINED
+from training.report.stored import qualifiers, report_of, success_heading
 from training.runs import Run
 from training.workers import control
 
-_COLUMNS = ("name", "state", "env", "model", "steps", "reward", "fix_rate", "chosen")
+_COLUMNS = ("name", "state", "qualifiers", "env", "model", "steps", "reward", "fix_rate", "chosen")
 
 
 @lru_cache(maxsize=4096)
@@ -34,10 +36,11 @@ def summary(visibility: Visibility) -> dict[str, Any]:
     if run.damage:
         return {"name": run.name, "state": "damaged"}
     status, config = run.status, run.config
-    trained = visibility.test_score("trained")
+    trained = results.overall(TRAINED) if (results := visibility.scores()) else None
     return {
         "name": run.name,
         "state": status.state,
+        "qualifiers": tuple(qualifiers(run)),
         "env": visibility.env,
         "model": short_name(config.model),
         "step": status.step,
@@ -59,7 +62,7 @@ class HistoryView:
             self._confirm = gr.Button("Yes, delete it", variant="stop")
             self._cancel = gr.Button("Keep it")
         self._to_delete = gr.Textbox(label="to delete", visible=False)
-        self._file = job_panel("history-file")
+        self.file = Download("history-file")
         self.table = panel(name="history")
         self.share = gr.Checkbox(
             label="Let visitors read this run's log and transcripts", visible=not state.access.local
@@ -85,7 +88,8 @@ class HistoryView:
             [self._download.click],
             self.download,
             Who.OWNER,
-            panel=self._file,
+            panel=self.file.panel,
+            outputs=[self.file.stamp],
             subject=[self._chosen],
             seconds=PACK_SECONDS,
         )
@@ -110,9 +114,11 @@ class HistoryView:
             row = summary(Visibility(run, viewer)) | {"chosen": run.name == chosen}
             if "step" in row:  # A live run's step is left out, or the whole table would be sent at every step.
                 taken = f"{row['step']}" if run.asked.minutes else f"{row['step']} of {row['steps']}"
+                if (results := report_of(run).results) and (held := results.training.ended_on):
+                    taken += f" ({held.grpo_steps} kept)" * (held.grpo_steps < row["step"])
                 row["steps"] = "\N{HORIZONTAL ELLIPSIS}" if run.stored_status.live else taken
             rows.append(_row(*(row.get(column, "") for column in _COLUMNS)))
-        return render("monitor", "history", rows=Markup("".join(rows)))
+        return render("monitor", "history", rows=Markup("".join(rows)), success=success_heading(everything))
 
     def resume_options(self, event: Event) -> dict[str, Any]:
         """The arguments of `DashboardState.resume`."""
@@ -131,9 +137,9 @@ class HistoryView:
 
     def download(self, event: Event, job: Job) -> Updates:
         run = self._state.run(event.text(self._chosen))
-        job.begin(f"Packing {run.name}")
+        made = self.file.begin(job, run, f"Packing {run.name}")
         archive = pack_run(self._state, run, job.interrupt)
-        return {self._file: download_link(archive, f"The folder of {run.name}, without its checkpoints")}
+        return self.file.offer(made, archive, f"The folder of {run.name}, without its checkpoints")
 
     def ask_to_delete(self, event: Event) -> Updates:
         run = self._state.run(event.text(self._chosen))

@@ -13,13 +13,14 @@ from pathlib import Path
 import gradio as gr
 
 from envs.errors import BadInput
-from gymdeck.dashboard.render import heading, render
+from gymdeck.dashboard.render import heading, note, render
 from gymdeck.dashboard.state import DashboardState
 from gymdeck.dashboard.web.events import Event, Updates, Who
 from gymdeck.dashboard.web.gradio_internals import served_address
 from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
 from training import publish
 from training.runs import Run
+from training.runs.weights import SavedWeights, find_weights
 
 PACK_SECONDS = 1800
 _PUSH_SECONDS = 3 * 3600
@@ -52,24 +53,47 @@ def pack_run(state: DashboardState, run: Run, interrupt: Callable[[], None]) -> 
     return _zip(state, run.name, run.path, filter(is_wanted, run.path.rglob("*")), interrupt)
 
 
-def pack_export(state: DashboardState, run: Run, what: Sequence[str], interrupt: Callable[[], None]) -> Path:
+def pack_export(
+    state: DashboardState, run: Run, what: Sequence[str], saved: SavedWeights | None, interrupt: Callable[[], None]
+) -> Path:
     if not what:
         raise BadInput("Tick something to download.")
     with tempfile.TemporaryDirectory(dir=state.downloads) as scratch:
         folder = Path(scratch) / "export"
-        publish.export(run.path, folder, what, interrupt=interrupt)
-        return _zip(state, f"{run.name}-export", folder, folder.rglob("*"), interrupt)
+        publish.export(run.path, folder, what, interrupt=interrupt, saved=saved)
+        step = f"-step-{saved.step}" if saved and saved.step else ""
+        return _zip(state, f"{run.name}-export{step}", folder, folder.rglob("*"), interrupt)
 
 
-def download_link(archive: Path, about: str) -> str:
-    return render(
-        "monitor",
-        "download",
-        address=served_address(archive),
-        name=archive.name,
-        bytes=archive.stat().st_size,
-        about=about,
-    )
+def _stamp(run: Run) -> str:
+    """Changes when a run ends or is resumed."""
+    status = run.status
+    return f"{status.attempt} {status.live}/{run.name}"
+
+
+class Download:
+    """A link to a prepared file. It says how far the run had got, and is withdrawn once that run ends or resumes."""
+
+    def __init__(self, name: str) -> None:
+        self.panel = job_panel(name)
+        self.stamp = gr.Textbox(label=f"{name} stamp", visible=False)
+
+    def begin(self, job: Job, run: Run, title: str) -> tuple[str, str]:
+        """Where the run stands as the work begins, for `offer`."""
+        job.begin(title)
+        job.show({self.stamp: ""})
+        status = run.status
+        return _stamp(run), "" if status.state == "finished" else f" The run was at GRPO step {status.step:,}."
+
+    def offer(self, made: tuple[str, str], archive: Path, about: str) -> Updates:
+        link = {"address": served_address(archive), "name": archive.name, "bytes": archive.stat().st_size}
+        return {self.panel: render("monitor", "download", about=f"{about}.{made[1]}", **link), self.stamp: made[0]}
+
+    def withdrawn(self, event: Event, run: Run | None) -> Updates:
+        stamp = event.text(self.stamp)
+        if not run or not stamp.endswith(f"/{run.name}") or stamp == _stamp(run):
+            return {}
+        return {self.stamp: "", self.panel: note("The run has moved on since that download. Prepare it again.")}
 
 
 class PublishView:
@@ -84,7 +108,7 @@ class PublishView:
                 )
                 with gr.Row(elem_classes="actions"):
                     self._export = gr.Button("Prepare the download", variant="primary")
-                self._exported = job_panel("export-message")
+                self.exported = Download("export-message")
             with gr.Column(min_width=320, elem_classes="card"):
                 heading("Push to the Hub", "With a model card: measured results, charts, settings and a usage snippet.")
                 self._repo = gr.Textbox(label="Repository", placeholder="owner/name", max_lines=1)
@@ -99,7 +123,8 @@ class PublishView:
             [self._export.click],
             self.export,
             Who.OWNER,
-            panel=self._exported,
+            panel=self.exported.panel,
+            outputs=[self.exported.stamp],
             subject=[self._chosen, self._what],
             seconds=PACK_SECONDS,
         )
@@ -115,14 +140,18 @@ class PublishView:
 
     def export(self, event: Event, job: Job) -> Updates:
         run = self._state.run(event.text(self._chosen))
-        job.begin(f"Exporting {run.name}")
-        archive = pack_export(self._state, run, event[self._what], job.interrupt)
-        return {self._exported: download_link(archive, f"From {run.name}: {', '.join(event[self._what])}")}
+        made = self.exported.begin(job, run, f"Exporting {run.name}")
+        what, saved = event[self._what], find_weights(run)
+        which = f" ({saved.label})" if saved else ""
+        archive = pack_export(self._state, run, what, saved, job.interrupt)
+        parts = [part + which * (part in ("adapter", "merged")) for part in what]
+        return self.exported.offer(made, archive, f"From {run.name}: {', '.join(parts)}")
 
     def push(self, event: Event, job: Job) -> Updates:
         run, repo = self._state.run(event.text(self._chosen)), event.text(self._repo)
         if not repo:
             raise BadInput("Name the repository, as owner/name. It is made if it does not exist.")
         job.begin(f"Pushing {run.name}")
+        finished = run.status.state == "finished"
         address = publish.push(run.path, repo, private=not event[self._public], interrupt=job.interrupt)
-        return {self._pushed: render("monitor", "pushed", run=run.name, address=address)}
+        return {self._pushed: render("monitor", "pushed", run=run.name, address=address, finished=finished)}

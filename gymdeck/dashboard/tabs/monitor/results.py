@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
 from gymdeck.dashboard.render import known, number, percent, render
+from gymdeck.dashboard.tabs.monitor.status import gain_remark
 from gymdeck.dashboard.visibility import Visibility
-from training.report.model import ALL, MODELS, Averages, Comparison, Results, ScoredAgent, agents_in, label
+from training.report.gains import comparisons_shown
+from training.report.markdown import metric_name
+from training.report.model import MODELS, TRAINED, Averages, Comparison, Results, ScoredAgent, agents_in, agents_of
+from training.report.stored import qualifiers, success_heading
 
 _WHAT_IS_TESTED = ("env", "env_options", "task", "levels", "seed", "max_turns")
 
@@ -31,11 +35,11 @@ def view(visibilities: Sequence[Visibility]) -> str:
         agents=agents,
         measures=sorted({name for agent in agents for name in agent.overall.measures}),
         reward_range=(min(rewards), max(rewards)),
-        comparisons=[_comparison(row, results.comparisons, visibility.success_name) for row in results.comparisons],
+        comparisons=[_comparison(row, results) for row in comparisons_shown(results)],
         failures=_failures(results, agents),
         opens_transcripts=visibility.reads_text,
         breakdown=_breakdown(agents),
-        test_sets={name: _scored(scores) for name, scores in results.test_sets.items()},
+        test_sets={name: agents_of(results, scores) for name, scores in results.test_sets.items()},
         plots=_plots(visibility),
     )
 
@@ -49,31 +53,35 @@ def _why_none(visibility: Visibility) -> str:
     return "The base model's appear as soon as it has been scored." if run.status.live else "The run ended before any."
 
 
-def _scored(scores: Mapping[str, Any]) -> list[ScoredAgent]:
-    return [ScoredAgent(key, tables) for key, tables in scores.items() if ALL in tables]
+def _side_by_side(visibility: Visibility) -> dict[str, Any]:
+    run, results = visibility.run, visibility.scores()
+    final = results.overall(TRAINED) if results else None
+    remarks = [gain_remark(results, metric, run) if results else "" for metric in ("total_reward", "fix_rate")]
+    return {"name": run.name, "qualifiers": qualifiers(run), "final": final, "remarks": remarks}
 
 
 def _compared(visibilities: Sequence[Visibility]) -> str:
-    rows = [(each.run.name, each.test_score("base"), each.test_score("trained")) for each in visibilities]
+    rows, success = list(map(_side_by_side, visibilities)), success_heading([each.run for each in visibilities])
     configs = [each.run.config for each in visibilities]
     unlike = [
         name for name in _WHAT_IS_TESTED if any(getattr(one, name) != getattr(configs[0], name) for one in configs)
     ]
-    return render("results", "compared", rows=rows, unlike=unlike)
+    return render("results", "compared", rows=rows, success=success, unlike=unlike)
 
 
-def _comparison(row: Comparison, rows: Sequence[Comparison], success: str) -> dict[str, Any]:
+def _comparison(row: Comparison, results: Results) -> dict[str, Any]:
     write = percent if row.metric == "fix_rate" else number
     # Rows of one metric share a scale, with zero in the middle.
-    ends = [end for other in rows if other.metric == row.metric for end in (other.low, other.high)]
+    ends = [end for other in results.comparisons if other.metric == row.metric for end in (other.low, other.high)]
     reach = max((abs(end) for end in ends if known(end)), default=0) or 1
     return {
-        "before": label(row.before),
-        "after": label(row.after),
-        "metric": {"total_reward": "reward", "fix_rate": success}.get(row.metric, row.metric.replace("_", " ")),
+        "before": results.label(row.before),
+        "after": results.label(row.after),
+        "metric": metric_name(row.metric, results.success),
         "delta": write(row.delta, signed=True) + (" points" if row.metric == "fix_rate" else ""),
         "interval": f"{write(row.low, signed=True)} to {write(row.high, signed=True)}",
         "positions": [round(50 + 48 * end / reach, 1) for end in (row.low, row.delta, row.high) if known(end)],
+        "problems": row.problems,
         "verdict": row.verdict,
     }
 

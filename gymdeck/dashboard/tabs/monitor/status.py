@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
@@ -12,9 +13,13 @@ from gymdeck.dashboard.tabs.training.warm_start import WARM_STARTS
 from gymdeck.dashboard.visibility import Visibility, short_name
 from training.config import RunConfig
 from training.report.diagnose import diagnose
+from training.report.gains import final_gain
+from training.report.model import TRAINED, Results
+from training.report.stored import validation_curve
+from training.report.verdict import held_out_totals
 from training.runs import Run, Status, remaining_seconds
 from training.runs.progress import PHASE_NAMES
-from training.runs.weights import find_weights
+from training.runs.weights import SavedWeights, find_weights
 
 _LABELS = {
     "check": "Check",
@@ -36,8 +41,11 @@ _CHOICES = ("warm_start", "warm_start_data", "history", "fixed_fields", "top_onl
 def card(visibility: Visibility) -> str:
     run = visibility.run
     status, config = run.status, run.config
-    saved, weights = list(run.checkpoints), find_weights(run)
+    saved, results = list(run.checkpoints), visibility.scores()
+    final = weights if (weights := find_weights(run)) and weights.stage == "final" else None
+    unscored = sum(one.unscored for one in held_out_totals(results).values()) if results else 0
     facts = [
+        *([("Unscored test episodes", f"{unscored:,}", "they could change the results")] if unscored else []),
         *_scores(visibility),
         ("Elapsed", duration(status.elapsed_seconds), f"of at most {config.minutes:g} min" if config.minutes else ""),
         *([("Remaining", _roughly(remaining_seconds(run)), "")] if status.live else []),
@@ -46,7 +54,7 @@ def card(visibility: Visibility) -> str:
             f"{len(saved)} kept" if saved else "none",
             f"the latest at step {saved[-1]:,}" if saved else "",
         ),
-        ("Final model", "saved" if weights and weights.stage == "final" else "not saved", ""),
+        ("Final model", *_final_model(final)),
     ]
     view = {
         "state": status.state,
@@ -56,34 +64,57 @@ def card(visibility: Visibility) -> str:
         "env": visibility.env,
         "phases": _phases(status, config),
         "facts": facts,
-        "verdict": visibility.text(str((run.results or {}).get("verdict") or "")) if status.state == "finished" else "",
+        "verdict": visibility.text(results.verdict) if results and status.state == "finished" else "",
     }
     return render("monitor", "status", run=view)
 
 
+def _final_model(final: SavedWeights | None) -> tuple[str, str]:
+    if final is None:
+        return "not saved", ""
+    if final.outcome != "trained":
+        return final.outcome, "the weights that the run began with"
+    return "saved", final.label.partition(", ")[2]
+
+
 def _scores(visibility: Visibility) -> list[tuple[str, str, str]]:
     """The most trustworthy scores that the run has so far, named after the problems that they were measured on."""
-    run = visibility.run
-    before: tuple[float | None, float | None] = None, None
-    remark = ""
-    if trained := visibility.test_score("trained"):
-        problems, now = "Test", (trained.total_reward, trained.fix_rate)
-        if base := visibility.test_score("base"):
-            before = base.total_reward, base.fix_rate
-    elif points := run.validation():
-        problems, now = "Validation", (points[-1].reward, points[-1].fix_rate)
-        if len(points) > 1 and points[0].phase == "base_model":
-            before = points[0].reward, points[0].fix_rate
+    run, results = visibility.run, visibility.scores()
+    start = _start_name(run)
+    if results and (final := results.overall(TRAINED)):
+        problems, now = "Test", (final.total_reward, final.fix_rate)
+        remarks = [gain_remark(results, metric, run) for metric in ("total_reward", "fix_rate")]
+    elif points := validation_curve(run):
+        first, last = points[0], points[-1]
+        problems, now = "Validation", (last.reward, last.fix_rate)
+        stage = start if last.phase == "base_model" else f"at {_LABELS[last.phase]} step {last.step:,}"
+        is_paired = first is not last and first.phase == "base_model" and first.episodes == last.episodes
+        remarks = [
+            f"{start} {write(value)}" if is_paired and known(value) else stage
+            for write, value in ((number, first.reward), (percent, first.fix_rate))
+        ]
     elif recent := run.steps(-_RECENT_STEPS):
         problems, now = "Training", (_mean(row.reward for row in recent), _mean(row.fix_rate for row in recent))
-        remark = f"mean of the last {len(recent)} steps" if len(recent) > 1 else "first step"
+        remarks = [f"mean of the last {len(recent)} steps" if len(recent) > 1 else "first step"] * 2
     else:
         return []
-    figures = zip(("reward", visibility.success_name), (number, percent), now, before, strict=True)
-    return [
-        (f"{problems} {name}", write(value), f"base model {write(start)}" if known(start) else remark)
-        for name, write, value, start in figures
-    ]
+    figures = zip(("reward", visibility.success_name), (number, percent), now, remarks, strict=True)
+    return [(f"{problems} {name}", write(value), remark) for name, write, value, remark in figures]
+
+
+def _start_name(run: Run) -> str:
+    return f"run {PurePath(parent).name}" if (parent := run.config.from_run) else "base model"
+
+
+def gain_remark(results: Results, metric: str, run: Run) -> str:
+    """Where the final model's score came from, as far as that was measured on the same problems."""
+    gain, write = final_gain(results, metric), percent if metric == "fix_rate" else number
+    if gain.before is not None:
+        return f"{_start_name(run)} {write(gain.before)}"
+    if not (row := gain.paired):
+        return ""
+    change = write(row.delta, signed=True) + " points" * (metric == "fix_rate")
+    return f"{change} against {_start_name(run)}, on {row.problems:,} shared problem{'s' * (row.problems != 1)}"
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -69,6 +69,7 @@ class MonitorTab:
                 self.history = HistoryView(state, self.chosen)
         self._seen, self._held = gr.Textbox(label="seen", visible=False), gr.Textbox(label="held", visible=False)
         self._timer = gr.Timer(TICK_SECONDS)
+        self._downloads = [self._publish.exported, self.history.file]
         self.remembered = [self.chosen, self._others]
         self.controls = [*self._publish.controls, *self.history.controls]
 
@@ -78,6 +79,7 @@ class MonitorTab:
         self.history.wire(events)
         panels = [self._status, self.advice, self._curves, self._differences, self._log, self._results]
         inputs = [self.chosen, self._others, self._seen, self._held]
+        stamps = [download.stamp for download in self._downloads]
         # One listener for every cause, taken in turn, so that a slow reply about one run never lands on another.
         events.on(
             [
@@ -90,17 +92,20 @@ class MonitorTab:
             ],
             self.tick,
             Who.ANYONE,
-            inputs=inputs,
+            inputs=[*inputs, *stamps],
             outputs=[
                 *inputs[:3],
                 *panels,
+                *stamps,
+                *(download.panel for download in self._downloads),
                 self._stop,
                 self._resume,
                 self.train_further,
                 self.history.table,
                 self.history.share,
             ],
-            js=f"(run, others, seen) => [run || window.gymdeck.restoring('Run'), others, seen, {curves.HELD}]",
+            js="(run, others, seen, held, exported, packed) => "
+            f"[run || window.gymdeck.restoring('Run'), others, seen, {curves.HELD}, exported, packed]",
             trigger_mode="always_last",
             queue=False,
             frequent=True,
@@ -154,6 +159,8 @@ class MonitorTab:
                 updates[component] = updates[component] | value if component in updates else value
         if now != seen:
             updates[self._seen] = json.dumps(now)
+        for download in self._downloads:
+            updates |= download.withdrawn(event, run)
         if (held := _table(event.text(self._held))) and (rows := curves.news(visibilities, held)):
             updates[self._curves] = rows
         return updates
