@@ -76,7 +76,7 @@ def snippet(
     """
     render, mark = _renderer(template, config.thinking), "SystemPrompt7c1"
     loading = f"AutoModelForCausalLM.from_pretrained({repr(base) if base else 'name'}"
-    loading += _arguments(dtype=_DTYPES[config.precision], device_map="auto") + ")"
+    loading += _arguments(dtype=_DTYPES[config.precision], device_map="auto", use_kernels=False) + ")"
     if not prompt:
         messages = '{"role": "user", "content": observation}'
     elif mark in render(("system", mark), ("user", "hello")):
