@@ -17,6 +17,7 @@ from envs.attempt import Attempt, scripted_reply
 from envs.core import End, Environment, Episode, Problem, Script, Transcript, key_of
 from envs.errors import BadInput, CallFailed, CallTimedOut, EnvironmentCrash, InvalidAction, Outage
 from envs.random_actions import nonsense_script, random_script
+from envs.user.time_limit import pause
 
 MAX_REQUESTS = 700
 """Resets and steps on a server, all told. A request that an outage takes counts too."""
@@ -200,6 +201,7 @@ class Probes:
     def play(self, problem: Problem, script: Script, key: int, turns: int) -> Episode:
         """One episode, played again if an outage or a passing crash takes it. Raises BudgetSpent at the budget."""
         retrying = Retrying(
+            sleep=pause,
             retry=retry_if_exception_type((Outage, CallFailed)) & retry_if_not_exception_type(CallTimedOut),
             wait=self._wait,
             stop=stop_after_attempt(len(_OUTAGE_WAITS) + 1),

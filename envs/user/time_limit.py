@@ -3,6 +3,8 @@
 On the main thread the call stays where it is, and a watchdog ends it with a signal. That costs almost nothing, and
 code that sets an alarm of its own, as many graders do, works only there. On any other thread no signal can be
 delivered, so the call is handed to a helper thread, which is left behind if it hangs.
+
+A wait and a request to a server hear the same interrupt as such a call.
 """
 
 from __future__ import annotations
@@ -34,7 +36,7 @@ _interrupt: ContextVar[Callable[[], None] | None] = ContextVar("interrupt", defa
 class Abandoned(BaseException):
     """A call was given up. It is no Exception, so that the `except Exception` of the code that hung lets it pass."""
 
-    def __init__(self, frame: FrameType | None, interruption: Exception | None) -> None:
+    def __init__(self, frame: FrameType | None, interruption: BaseException | None) -> None:
         self.stack = traceback.extract_stack(frame) if frame else traceback.StackSummary()
         self.interruption = interruption
         """What `interrupt` raised. None when the call ran out of time."""
@@ -50,12 +52,46 @@ def interruptible(interrupt: Callable[[], None] | None) -> Iterator[None]:
         _interrupt.reset(token)
 
 
+def interrupt_thread_by(interrupt: Callable[[], None]) -> None:
+    """`interruptible` for the whole life of a pool's thread."""
+    _interrupt.set(interrupt)
+
+
+def pause(seconds: float) -> None:
+    """Sleeps, unless it is interrupted."""
+    end, interrupt = time.monotonic() + seconds, _interrupt.get()
+    while (left := end - time.monotonic()) > 0:
+        if interrupt:
+            interrupt()
+        time.sleep(min(left, _TICK_SECONDS))
+
+
+@contextmanager
+def cutting(cut: Callable[[], None], seconds: float, hears_interrupt: bool) -> Iterator[None]:
+    """Another thread calls `cut` once this block has taken `seconds`, or is slow and has been interrupted."""
+    call, done = _Call(seconds, time.monotonic(), _interrupt.get() if hears_interrupt else None), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(min(_TICK_SECONDS, call.started + seconds - time.monotonic())):
+            if call.should_end():
+                cut()
+                return
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        if call.interruption:
+            raise call.interruption from None
+
+
 @dataclass(slots=True)
 class _Call:
     seconds: float
     started: float
     interrupt: Callable[[], None] | None
-    interruption: Exception | None = None
+    interruption: BaseException | None = None
     given_up: bool = False
 
     def should_end(self) -> bool:
@@ -63,7 +99,7 @@ class _Call:
         if self.interrupt and age > _PATIENCE_SECONDS:
             try:
                 self.interrupt()
-            except Exception as error:
+            except BaseException as error:
                 self.interruption = error
         self.given_up = self.interruption is not None or age > self.seconds
         return self.given_up

@@ -1,8 +1,10 @@
 import shutil
 
+import gradio.oauth
 import pytest
 
 from tests.dashboard import driving, samples
+from tests.dashboard.openid import SignInHub
 from tests.training.publish.hub import TOKEN, ModelHub
 from tests.training.workers import stand_in
 from training.runs import list_runs
@@ -33,6 +35,18 @@ def hub(monkeypatch):
     with ModelHub() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+        yield server
+
+
+@pytest.fixture
+def space(monkeypatch):
+    """The variables of ada's Space, and its Hub."""
+    with SignInHub() as server:
+        for name, value in (server.space_variables("ada") | {"SYSTEM": "spaces", "HF_ENDPOINT": server.url}).items():
+            monkeypatch.setenv(name, value)
+            if name.startswith("O"):  # Gradio reads these when it is imported.
+                monkeypatch.setattr(gradio.oauth, name, value)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
         yield server
 

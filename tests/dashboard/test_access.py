@@ -1,17 +1,16 @@
 """Only the owner is in control."""
 
-import base64
-import hashlib
 import json
+import os
 import time
+from types import SimpleNamespace
 
-import gradio.oauth
 import pytest
 import requests
-from itsdangerous import TimestampSigner
 
 from envs.errors import BadInput
 from gymdeck.dashboard.state import DashboardState
+from gymdeck.dashboard.web import access
 from gymdeck.dashboard.web.access import PASSWORD_HEADER, WRONG_PASSWORDS_A_MINUTE, Access, RateLimit
 from gymdeck.dashboard.web.guard import MAX_VISITOR_BODY
 from tests.dashboard import samples
@@ -229,28 +228,19 @@ def test_the_password_signs_in_and_guessing_it_is_slowed(root):
         assert "No run is going" in site.call("stop", cookies=signed.cookies)
 
 
-def test_on_a_space_its_author_and_the_named_owners_sign_in_with_hugging_face(root, monkeypatch, hub):
-    space = {"SYSTEM": "spaces", "SPACE_ID": "Ada/gym", "SPACE_AUTHOR_NAME": "Ada", "OAUTH_CLIENT_ID": "id"}
-    for name, value in space.items():
-        monkeypatch.setenv(name, value)
-    for name in ("OAUTH_CLIENT_ID", "OAUTH_CLIENT_SECRET", "OAUTH_SCOPES"):
-        monkeypatch.setattr(gradio.oauth, name, "test")
-    monkeypatch.setattr(gradio.oauth, "OPENID_PROVIDER_URL", hub.url)
-
-    def signed_in(name, seconds=600, secret=b"test-v4"):
-        """The cookie that Gradio sets when the Hub has vouched for `name`."""
-        info = {"oauth_info": {"userinfo": {"preferred_username": name}, "expires_at": time.time() + seconds}}
-        signer = TimestampSigner(hashlib.sha256(secret).hexdigest())
-        return {"session": signer.sign(base64.b64encode(json.dumps(info).encode())).decode()}
-
-    with serving(root, host="0.0.0.0", GYMDECK_OWNERS="grace, linus", **space) as site:
-        for cookies in (signed_in("ada"), signed_in("linus")):
+def test_on_a_space_its_author_and_the_named_owners_sign_in_with_hugging_face(root, space, monkeypatch):
+    with serving(root, host="0.0.0.0", **os.environ | {"GYMDECK_OWNERS": "grace, linus"}) as site:
+        ada, linus, mallory = (space.sign_in(site.url, name) for name in ("Ada", "linus", "mallory"))
+        for cookies in (ada, linus):
             assert "No run is going" in site.call("stop", cookies=cookies)
-        for cookies in ({}, signed_in("mallory"), signed_in("ada", seconds=-1), signed_in("ada", secret=b"forged")):
+        for cookies in ({}, mallory, {"session": ada["session"].rpartition(".")[0] + ".forged"}):
             assert REFUSAL in site.call("stop", cookies=cookies)
         assert "no lasting storage" not in site.call("page_greet")
-        assert "no lasting storage" in site.call("page_greet", cookies=signed_in("ada"))
-        assert "the Space sleeps after" in site.call("training_preview", {"Steps": "500000"}, cookies=signed_in("ada"))
+        assert "no lasting storage" in site.call("page_greet", cookies=ada)
+        space.runtime["gcTimeout"] = 3600
+        assert "the Space sleeps after" in site.call("training_preview", {"Steps": "500000"}, cookies=ada)
+        monkeypatch.setattr(access, "time", SimpleNamespace(time=lambda: time.time() + 7200))
+        assert REFUSAL in site.call("stop", cookies=ada)
 
 
 def test_the_sign_in_that_gradio_mocks_is_never_offered():

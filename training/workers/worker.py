@@ -20,6 +20,7 @@ from typing import NoReturn
 
 from envs.errors import BadInput, GymdeckError
 from envs.secret_options import without_secrets
+from envs.user.time_limit import interruptible
 from training.machine import devices, hardware
 from training.runs import failures, files, log, processes
 from training.runs.progress import remaining_seconds
@@ -150,7 +151,8 @@ class _Supervisor:
             self.writer.raise_if_stopped()
             if space.space_id() and (warning := space.sleep_warning(remaining_seconds(self.writer.run) or 0)):
                 self.writer.notice("sleep", warning)
-            job(self.writer, self._credential)
+            with interruptible(self.writer.raise_if_stopped):
+                job(self.writer, self._credential)
         except Stopped:
             self._end_interrupted()
         except BaseException as error:

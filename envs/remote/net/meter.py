@@ -12,12 +12,14 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exp
 
 from envs.errors import Outage
 from envs.remote.net.network import Network
+from envs.user.time_limit import pause
 
 _T = TypeVar("_T")
 
 _LONGEST_WAIT_SECONDS = 130.0
 """Two windows of a limit by the minute. A longer refusal is a quota, and is reported as an outage."""
 _WINDOW_SECONDS = 60.0
+_GATE_SECONDS = 0.02
 _LONGEST_INTERVAL_SECONDS = 6.0
 _FEWEST_TO_MEASURE = 5
 _MOST_IN_VAIN = 3
@@ -65,8 +67,8 @@ class Meter:
 
     def send(self, request: Callable[[], _T]) -> _T:
         """The result of `request`, which is called again for as long as it raises RateLimited."""
-        with self._gate:
-            pass
+        while self._gate.locked():
+            pause(_GATE_SECONDS)
         try:
             return self._paced(request)
         except RateLimited as refused:
@@ -85,10 +87,10 @@ class Meter:
     def _paced(self, request: Callable[[], _T]) -> _T:
         with self._lock:
             now = self._network.clock()
-            pause = self._next - now
+            early = self._next - now
             self._next = max(now, self._next) + self._interval
-        if pause > 0:
-            self._sleep(pause)
+        if early > 0:
+            self._sleep(early)
         result = request()
         with self._lock:
             self._accepted.append(self._network.clock())

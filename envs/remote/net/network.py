@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from envs.errors import BadInput
 from envs.remote.net.address import is_space_app
+from envs.user.time_limit import pause
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _METADATA_SERVICES = (ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200"))
@@ -56,7 +57,7 @@ class Network:
 
     resolve: Callable[[str, int], list[str]] = _resolve
     dial: Callable[[tuple[str, int], float], socket.socket] = socket.create_connection
-    sleep: Callable[[float], None] = time.sleep
+    sleep: Callable[[float], None] = pause
     clock: Callable[[], float] = time.monotonic
     space_info: Callable[[str, str | None], Any] = _space_info
     saved_token: Callable[[], str | None] = _saved_token

@@ -31,6 +31,7 @@ from envs.remote.net.meter import Meter, RateLimited
 from envs.remote.net.network import Credential, Network, origin
 from envs.remote.net.tls import authorities
 from envs.remote.net.urllib3_bridge import DiallingAdapter
+from envs.user.time_limit import cutting
 
 MAX_REPLY_BYTES = 4 * 2**20
 MAX_DEPTH = 64
@@ -202,18 +203,15 @@ class Wire:
 
     @contextmanager
     def deadline(self, seconds: float | None = None) -> Iterator[None]:
+        """An exchange with `seconds` of its own, such as a closing one, is short and is never interrupted."""
         self._late = False
-        timer = threading.Timer(seconds or self._transport.timeout, self._cut)
-        timer.daemon = True
-        timer.start()
         try:
-            yield
+            with cutting(self._cut, seconds or self._transport.timeout, hears_interrupt=not seconds):
+                yield
         except (*_NETWORK_ERRORS, WebSocketException) as error:
             if isinstance(error, ConnectionClosed) and error.sent and error.sent.code == 1009:
                 raise ServerError(_TOO_LONG) from None
             raise self._transport.lost(error, self._late) from None
-        finally:
-            timer.cancel()
         if self._late:  # A reply with no stated length looks whole when it is cut.
             raise self._transport.lost(None, late=True)
 

@@ -21,6 +21,7 @@ import gradio as gr
 from markupsafe import Markup
 
 from envs.errors import GymdeckError
+from envs.user.time_limit import interruptible
 from gymdeck.dashboard.render import PANEL_SCRIPT, STATIC, duration, note, panel, render
 from gymdeck.dashboard.web.access import Access
 from gymdeck.dashboard.web.events import Event, Events, Updates, Who
@@ -88,11 +89,12 @@ class Job:
             if replaced:  # It may hold what this job needs, such as a server's only session.
                 replaced.ended.wait(_HANDOVER_SECONDS)
             self.interrupt()
-            result = work()
-            if inspect.isgenerator(result):
-                self._follow(result)
-            else:
-                self.show(cast(Updates, result))
+            with interruptible(self.interrupt):
+                result = work()
+                if inspect.isgenerator(result):
+                    self._follow(result)
+                else:
+                    self.show(cast(Updates, result))
         except BaseException as error:  # The handler that watches this job raises it again.
             self._error = error
         finally:
