@@ -26,9 +26,11 @@ class _Api:
     def _visibility(self, viewer: Viewer, run: str) -> Visibility:
         return Visibility(self._state.run(run), viewer)
 
-    def start(self, viewer: Viewer, settings: dict, token: str = "", teacher_key: str = "") -> str:
+    def start(
+        self, viewer: Viewer, settings: dict, token: str = "", teacher_key: str = "", without_storage: bool = False
+    ) -> str:
         """Starts a run with these settings, named as in a config file, and returns its name."""
-        return self._state.start(self._state.config(settings), token, teacher_key).name
+        return self._state.start(self._state.config(settings), token, teacher_key, without_storage=without_storage).name
 
     def stop(self, viewer: Viewer, run: str = "") -> str:
         """Asks the live run to save a checkpoint and stop, and returns its name at once."""

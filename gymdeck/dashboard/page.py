@@ -19,7 +19,7 @@ from gymdeck.dashboard.web import gradio_internals
 from gymdeck.dashboard.web.events import Event, Updates, Who
 from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
 from gymdeck.dashboard.web.memory import remember
-from training.runs import Run
+from training.runs import Run, storage
 from training.workers import space
 
 _START_SECONDS = 900
@@ -80,7 +80,7 @@ class _Page:
         api.attach(state, contests, events)
 
         self._controls = [*setup.controls, *training.controls, *monitor.controls]
-        top = [self._header, self._use_hub]
+        top = [self._header, self._use_hub, training.without_storage]
         events.on(
             [blocks.load],
             self.greet,
@@ -106,8 +106,8 @@ class _Page:
             Who.OWNER,
             panel=training.message,
             subject=[],
-            inputs=training.inputs,
-            outputs=[self._tabs, monitor.chosen, monitor.views],
+            inputs=[*training.inputs, training.without_storage],
+            outputs=[*top, self._tabs, monitor.chosen, monitor.views],
             seconds=_START_SECONDS,
             replaces=False,
         )
@@ -131,7 +131,8 @@ class _Page:
         news += [("warning", unsaved)] if unsaved else []
         return {
             self._header: render("parts", "header", owner=owner, access=self._state.access, news=news),
-            self._use_hub: gr.update(visible=bool(unsaved)),
+            self._use_hub: gr.update(visible=bool(unsaved) and not storage.named_storage()),
+            self._training.without_storage: gr.update(visible=bool(unsaved)),
         }
 
     def greet(self, event: Event) -> Updates:
@@ -151,7 +152,7 @@ class _Page:
     def start(self, event: Event, job: Job) -> Updates:
         job.begin("Starting")
         run = self._training.start_run(event, job)
-        return {
+        return self._top(owner=True) | {
             self._tabs: gr.update(selected="monitor"),
             self._monitor.views: gr.update(selected="curves"),
             self._monitor.chosen: run.name,

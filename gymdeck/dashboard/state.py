@@ -30,7 +30,7 @@ from training.rollout.endpoint import is_endpoint
 from training.runs import Run, Runs
 from training.runs.continuing import continued
 from training.runs.weights import weights_of
-from training.workers import control
+from training.workers import control, space
 from training.workers.servers import run_using
 
 _SMALL_TABLE_BYTES = 20 * 2**20
@@ -143,6 +143,7 @@ class DashboardState:
         credential: str | None = None,
         teacher_key: str | None = None,
         say: Callable[[str], None] = lambda message: None,
+        without_storage: bool = False,
     ) -> Run:
         """Refuses an unknown model, task or level here, so that it never becomes a failed run. `say` may raise."""
         if not self.runs.live():  # Otherwise the start will be refused, and must disturb nothing.
@@ -152,6 +153,9 @@ class DashboardState:
             if (config.task or config.levels) and not self.outline(config):
                 self.open_env(config.env, config.env_options, say).close()
             self.resolved(config)
+            if space.space_id() and not without_storage:
+                say("Getting lasting storage ready")
+                space.settle_storage(self.runs.root)
             say("Starting its process")
             self._make_room(config)
         return control.start(config, self.runs.root, **self._secrets(config))

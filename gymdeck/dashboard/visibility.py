@@ -13,7 +13,8 @@ from gymdeck.dashboard.web.access import Refused, Viewer
 from training.report.model import Results, read_results, success_name
 from training.report.privacy import hide_private, public_config
 from training.report.stored import predates_outcomes, report_of
-from training.runs import Run
+from training.rollout.endpoint import is_endpoint
+from training.runs import Run, files
 
 _SHARED = "shared"
 _PRIVATE_SETTINGS = ("env_options", "warm_start_from", "from_run", "push_to", "wandb_project", "wandb_run_name")
@@ -32,6 +33,31 @@ def share(run: Run, shared: bool) -> None:
         (run.path / _SHARED).touch()
     else:
         (run.path / _SHARED).unlink(missing_ok=True)
+
+
+def is_open(run: Run) -> bool:
+    """Whether visitors may use a run's agent: it is shared, or it has learned from nothing but built-ins."""
+    if is_shared(run):
+        return True
+    if run.damage or kind_of(run.config.env) != "built-in":
+        return False
+    config = run.config
+    given = [source for source in (config.from_run, config.warm_start_from) if source]
+    sources = [_run_holding(path) for path in given if path not in registry.BUILT_IN and not is_endpoint(path)]
+    sources += filter(None, [_run_holding(config.model)])
+    # A data file is private, and so may be a run that has been deleted, even if a later one has taken its name.
+    return all(source and source.created < run.created and is_open(source) for source in sources)
+
+
+def is_open_model(model: str) -> bool:
+    """A model's folder may hold a run's weights."""
+    return (run := _run_holding(model)) is None or is_open(run)
+
+
+def _run_holding(name: str) -> Run | None:
+    path = Path(name)
+    folders = (path, *path.parents) if path.is_absolute() else ()
+    return next((Run(folder) for folder in folders if (folder / files.STATUS).is_file()), None)
 
 
 @lru_cache(maxsize=1024)

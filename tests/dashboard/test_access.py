@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import requests
 
 from envs.errors import BadInput
 from gymdeck.dashboard.state import DashboardState
+from gymdeck.dashboard.visibility import share
 from gymdeck.dashboard.web import access
 from gymdeck.dashboard.web.access import PASSWORD_HEADER, WRONG_PASSWORDS_A_MINUTE, Access, RateLimit
 from gymdeck.dashboard.web.guard import MAX_VISITOR_BODY
@@ -132,6 +134,7 @@ def test_a_visitor_cannot_make_the_demo_contact_a_server_or_run_the_owners_code(
             (writer.path / "adapter").mkdir()
             (writer.path / "adapter" / "adapter_model.safetensors").touch()
             writer.end("finished")
+            share(writer.run, True)
             for handler in ("demo_watch", "demo_new_game", "demo_ask"):
                 assert REFUSAL in site.call(handler, {"Agent": name, "Prompt": "hello"}), (name, handler)
         pasted = {"Environment": "Server URL", "Server URL": server.url, "Model": "me/huge", "Prompt": "hello"}
@@ -139,6 +142,37 @@ def test_a_visitor_cannot_make_the_demo_contact_a_server_or_run_the_owners_code(
         assert "sysadmin" in site.call("demo_list_agents", pasted | {"picked": True})
         assert not server.calls
         assert site.state.models.loaded is None
+
+
+def test_a_visitor_may_use_only_a_shared_run_or_one_that_learned_from_built_ins_alone(root, trained, tmp_path):
+    def finished(name, **settings):
+        writer = samples.begin(root, name, **{"model": Run(trained).config.model, "max_new_tokens": 4} | settings)
+        shutil.copytree(trained / "adapter", writer.path / "adapter")
+        writer.write_json("environment.json", Run(trained).environment)
+        writer.end("finished")
+        return str(writer.path)
+
+    (data := tmp_path / "private.csv").write_text(samples.TABLE)
+    table = finished("on-a-table", env=str(data))
+    finished("further-on-a-built-in", from_run=str(trained))
+    finished("from-the-table-run", from_run=table)
+    finished("on-its-adapter", model=f"{table}/adapter")
+    finished("from-a-file", warm_start_from=str(data))
+    private = ("on-a-table", "from-the-table-run", "on-its-adapter", "from-a-file")
+    with serving(root, host="0.0.0.0", GYMDECK_PASSWORD=PASSWORD) as site:
+        listed = site.call("demo_list_agents")
+        assert "further-on-a-built-in" in listed and not [name for name in private if name in listed]
+        for name in private:
+            values = {"Agent": name, "Prompt": "hello", "1st": "hello", "2nd": name, "exchanges": '[["a", "b"]]'}
+            for handler in ("ask", "demo_ask", "demo_follow_up", "demo_watch", "demo_new_game", "demo_choose_agent"):
+                assert "has not been shared" in site.call(handler, values), (name, handler)
+        assert site.state.models.loaded is None
+        site.state.models.load(f"{table}/adapter")
+        assert "is not loaded" in site.call("demo_ask", {"Prompt": "hello"})
+        assert "final weights" in site.call("ask", {"1st": "hello", "2nd": "on-a-table"}, **AS_OWNER)
+        share(Run(table), True)
+        for name in ("on-a-table", "from-the-table-run"):
+            assert "final weights" in site.call("ask", {"1st": "hello", "2nd": name})
 
 
 def test_gradios_own_file_routes_are_closed(public):

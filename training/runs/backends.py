@@ -26,6 +26,10 @@ class Storage(ABC):
     """The storage's name, written as in GYMDECK_STORAGE."""
 
     @abstractmethod
+    def prepare(self) -> None:
+        """Makes it ready to be written to, or raises."""
+
+    @abstractmethod
     def names(self) -> list[str]:
         """The stored runs."""
 
@@ -88,10 +92,16 @@ class FolderStorage(Storage):
         self._remember()
         return [path.parent.name for path in self.folder.glob(f"*/{files.STATUS}")]
 
-    def add(self, folder: Path, name: str) -> None:
+    def prepare(self) -> None:
         self._require_mounted()
-        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise GymdeckError(f"Cannot write to {self.location}: {error.strerror}. Choose another folder.") from None
         self._remember()
+
+    def add(self, folder: Path, name: str) -> None:
+        self.prepare()
         stored = self.folder / name
         for relative in files_of(folder):
             self._require_mounted()

@@ -30,9 +30,20 @@ _SNAPSHOT = ".snapshot"
 _COPYING = ".copying"
 
 
+def named_storage() -> str:
+    return os.environ.get("GYMDECK_STORAGE", "").strip()
+
+
+def is_declined() -> bool:
+    """Whether the owner has chosen to go without."""
+    return named_storage().lower() == "none"
+
+
 def find_storage(root: Path) -> Storage | None:
     """GYMDECK_STORAGE; else a Space's mounted /data; else the Hub repository chosen for this runs folder."""
-    location = os.environ.get("GYMDECK_STORAGE", "").strip()
+    if is_declined():
+        return None
+    location = named_storage()
     if not location and os.environ.get("SPACE_ID") and os.path.ismount(SPACE_DISK) and os.access(SPACE_DISK, os.W_OK):
         location = str(SPACE_DISK)
     if not location and isinstance(chosen := files.read_json(root / _CHOICE), str):

@@ -18,7 +18,7 @@ from training.workers.launch import CREDENTIAL
 
 def _restore(root: Path) -> list[str]:
     found = storage.find_storage(root)
-    if found is None and (repo := space.default_repo()) and os.environ.get("HF_TOKEN"):
+    if found is None and not storage.is_declined() and (repo := space.default_repo()) and os.environ.get("HF_TOKEN"):
         hub = storage.HubStorage(repo)
         if hub.exists():
             storage.choose(root, found := hub)
@@ -34,7 +34,9 @@ def _autostart(root: Path, path: str) -> str:
     run_id = f"{key_of(json.dumps(settings, sort_keys=True, default=str)):016x}"[-8:]
     run, credential = Run(root / f"autostart-{run_id}"), os.environ.get(CREDENTIAL)
     if not (run.path / files.CONFIG).exists():
-        control.start(make_config(settings), root, run.path, credential, run_id=run_id)
+        config = make_config(settings)
+        space.settle_storage(root)
+        control.start(config, root, run.path, credential, run_id=run_id)
         return f"Started {run.name} from {path}."
     if run.status.live or run.status.state == "finished":
         return f"{run.name} is already {run.status.state}."

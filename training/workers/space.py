@@ -33,10 +33,29 @@ def storage_warning(root: Path) -> str | None:
         return f"GYMDECK_STORAGE names {found.location}, where nothing is mounted, so a restart would lose every run."
     if found:
         return None
-    return (
-        "This Space has no lasting storage, so a restart would lose every run. Mount a bucket at /data, set "
-        f"GYMDECK_STORAGE, or keep runs in the private Hub repository {default_repo()}."
-    )
+    unsaved = "This Space has no lasting storage, so a restart would lose every run."
+    if storage.is_declined():
+        return unsaved
+    if os.environ.get("HF_TOKEN"):
+        return f"{unsaved} Start will keep runs in the private Hub repository {default_repo()}."
+    return f"{unsaved} Add a secret named HF_TOKEN with write access, or mount a bucket at /data."
+
+
+def settle_storage(root: Path) -> None:
+    """Sees that a run on a Space would outlast a restart, or raises. With none chosen, it takes `default_repo()`."""
+    if not space_id() or storage.is_declined():
+        return
+    try:
+        found = storage.find_storage(root)
+        if found is None and os.environ.get("HF_TOKEN"):
+            use_hub_storage(root)
+        elif warning := storage_warning(root):
+            raise BadInput(warning)
+        elif found:
+            found.prepare()
+    except GymdeckError as error:
+        tick = "tick Go without lasting storage, or " if storage_warning(root) else ""
+        raise type(error)(f"{error} To start anyway, {tick}set GYMDECK_STORAGE=none.") from None
 
 
 def use_hub_storage(root: Path) -> str:
@@ -44,6 +63,8 @@ def use_hub_storage(root: Path) -> str:
     repo = default_repo()
     if repo is None:
         raise BadInput("This is not a Space. To keep runs on the Hub, set GYMDECK_STORAGE=hf://OWNER/NAME.")
+    if named := storage.named_storage():
+        raise BadInput(f"GYMDECK_STORAGE is {named}, which comes first. Remove that variable to keep runs in {repo}.")
     hub = storage.HubStorage(repo)
     hub.prepare()
     storage.choose(root, hub)

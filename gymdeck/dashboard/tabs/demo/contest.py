@@ -16,7 +16,7 @@ from gymdeck.agent.conversation import Speaker
 from gymdeck.dashboard.state import DashboardState
 from gymdeck.dashboard.tabs.demo.streaming import Stream
 from gymdeck.dashboard.tabs.demo.subject import Side, Subject, numbered
-from gymdeck.dashboard.visibility import kind_of, short_name
+from gymdeck.dashboard.visibility import is_open, is_open_model, kind_of, short_name
 from gymdeck.dashboard.web.access import RateLimit, Refused, Viewer
 from training import rollout
 from training.runs import Run
@@ -33,15 +33,15 @@ _BASE_REPLY_TOKENS = 256
 """A run's limit suits its own short replies. An untrained model explains itself first, and would be cut off."""
 
 
-def runs_with_weights(state: DashboardState) -> list[Run]:
-    return [run for run in state.runs.all() if not run.damage and find_weights(run)]
+def usable_runs(state: DashboardState, owner: bool) -> list[Run]:
+    return [run for run in state.runs.all() if not run.damage and find_weights(run) and (owner or is_open(run))]
 
 
 def load_for_visitors(state: DashboardState) -> None:
-    """Loads the model that was trained last, so that the first visitor does not have to wait for it."""
+    """Loads the model of the last run that they may use, so that the first visitor does not have to wait for it."""
     while state.runs.live():
         time.sleep(_LOOK_SECONDS)
-    if (runs := runs_with_weights(state)) and not state.models.loaded:
+    if (runs := usable_runs(state, owner=False)) and not state.models.loaded:
         state.models.load(runs[0].config.model, runs[0].config.precision)
 
 
@@ -63,10 +63,12 @@ class Contests:
         """`settings` say which model and environment, where `name` names no run. Only the owner's count."""
         if name:
             run = self._state.run(name)
+            if not (viewer.owner or is_open(run)):
+                raise Refused(f"Only the owner can do this, since {run.name} has not been shared. Choose another.")
             return Subject(run.config, viewer, run)
         if not viewer.owner:
             loaded = self._state.models.loaded
-            settings = {"model": loaded.model} if loaded else {}
+            settings = {"model": loaded.model} if loaded and is_open_model(loaded.model) else {}
         return Subject(self._state.config(settings), viewer)
 
     def examples(self, subject: Subject) -> list[str]:

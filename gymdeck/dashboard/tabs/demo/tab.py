@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from envs.errors import BadInput, GymdeckError
 from gymdeck.dashboard.render import note, panel, render
 from gymdeck.dashboard.state import DashboardState
-from gymdeck.dashboard.tabs.demo.contest import Contests, check_text, runs_with_weights
+from gymdeck.dashboard.tabs.demo.contest import Contests, check_text, usable_runs
 from gymdeck.dashboard.tabs.demo.games import Game
 from gymdeck.dashboard.tabs.demo.kept import KeptEpisodes
 from gymdeck.dashboard.tabs.demo.subject import Side, Subject, numbered, read_number
@@ -140,7 +140,7 @@ class DemoTab:
 
     def list_agents(self, event: Event) -> Iterator[Updates]:
         """Until someone has chosen, the newest run with weights is offered."""
-        names = [run.name for run in runs_with_weights(self._state)]
+        names = [run.name for run in usable_runs(self._state, event.viewer.owner)]
         name = event.text(self._chosen)
         if not event[self._picked] or name not in (*names, BASE):
             name = next(iter(names), BASE)

@@ -65,7 +65,9 @@ class HistoryView:
         self.file = Download("history-file")
         self.table = panel(name="history")
         self.share = gr.Checkbox(
-            label="Let visitors read this run's log and transcripts", visible=not state.access.local
+            label="Let visitors read this run's log and transcripts",
+            info="They can then also ask its agent, which may repeat its prompt and what it was trained on.",
+            visible=not state.access.local,
         )
         with gr.Accordion("Options for Resume", open=False, elem_classes="fold"):
             self._budget = gr.Textbox(label="Token budget", info="Lower it if memory ran out.", placeholder="unchanged")

@@ -83,6 +83,9 @@ class TrainingTab:
             self._box("groups", "Groups a step")
             self._box("group_size", "Group size")
             self._box("learning_rate", "Learning rate")
+        self.without_storage = gr.Checkbox(
+            label="Go without lasting storage", info="A restart of this Space will then lose the run.", visible=False
+        )
         with gr.Row(elem_classes="actions"):
             self.start = gr.Button("Start", variant="primary", elem_id="start")
             self._stop = gr.Button("Stop", elem_id="stop")
@@ -201,7 +204,7 @@ class TrainingTab:
         config = self._state.config(self.settings(event))
         credential = self._setup.credential(event) if self._is_setups_env(event, config.env) else None
         teacher_key = self._warm_start.teacher_key(event, config.warm_start_from)
-        return self._state.start(config, credential, teacher_key, job.say)
+        return self._state.start(config, credential, teacher_key, job.say, bool(event[self.without_storage]))
 
     def fill(self, config: RunConfig, warm_start: str | None = None) -> Updates:
         """The form for a run like `config`, with another kind of warm start if one is given."""
