@@ -38,15 +38,23 @@ def require_device(config: RunConfig) -> None:
 def rehearse(job: Job) -> None:
     """Call once the model is loaded. Leaves the weights as they were."""
     config, policy = job.config, job.engine.policy
+    job.engine.may_checkpoint = config.activation_checkpointing is not False
     if config.pause_space and (obstacle := _why_no_pause(job)):
         job.writer.notice("pause", f"pause_space is set, but the Space will not be paused: {obstacle}")
     if job.writer.completed("grpo"):
         return
     _require_disk(job)
-    if not config.steps:
-        return
+    if config.steps:
+        _require_trainer(job)
+    # On a CPU a full pack takes seconds from a run of minutes, and a lack of memory kills the process outright.
+    if policy.device.type != "cpu" and (config.steps or config.warm_start_steps):
+        has_reference = bool(config.steps and config.beta and config.full_finetune)
+        job.ranks.each(lambda: full_update(job.engine, 3 if has_reference else 2, config.max_context))
+
+
+def _require_trainer(job: Job) -> None:
     try:
-        arguments = grpo_arguments(config, policy, job.writer.path / "checkpoints", job.ranks.count)
+        arguments = grpo_arguments(job.config, job.engine.policy, job.writer.path / "checkpoints", job.ranks.count)
     except ValueError as error:
         raise BadInput(f"The trainer does not accept these settings on this machine: {error}") from None
     if arguments.n_gpu > 1:
@@ -54,23 +62,19 @@ def rehearse(job: Job) -> None:
             f"This process sees {arguments.n_gpu} GPUs, and TRL trains on one a process. Set processes to "
             f"{arguments.n_gpu}, or choose one card with CUDA_VISIBLE_DEVICES."
         )
-    # On a CPU a full pack takes seconds from a run of minutes, and a lack of memory kills the process outright.
-    if policy.device.type != "cpu":
-        has_reference = bool(config.beta and config.full_finetune)
-        job.ranks.each(lambda: full_update(job.engine, held_copies=3 if has_reference else 2))
 
 
-def full_update(engine: Engine, held_copies: int = 2) -> None:
-    """Backpropagates a pack that fills the token budget, and discards the gradients.
+def full_update(engine: Engine, held_copies: int = 2, longest: int = _EPISODE_TOKENS) -> None:
+    """Backpropagates as many episodes of `longest` tokens as fill the budget, or one, and discards the gradients.
 
     Meanwhile it holds copies of the trained weights in place of Adam's two averages and any reference model.
     """
     policy = engine.policy
-    length = min(_EPISODE_TOKENS, engine.budget, policy.max_context or _EPISODE_TOKENS)
+    length = min(longest, policy.max_context or longest)
     choices = tuple(map(Choice, range(length - length // 3, length)))
     rows = [
         Tokens(tuple(key_of("rehearsal", row, position) % policy.vocab_size for position in range(length)), choices)
-        for row in range(engine.budget // length)
+        for row in range(max(1, engine.budget // length))
     ]
     try:
         held = [torch.zeros_like(parameter) for parameter in policy.trainable for _ in range(held_copies)]

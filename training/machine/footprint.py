@@ -109,9 +109,11 @@ def _saved_bytes(config: RunConfig, shape: _Shape, device: str) -> int:
         # The inputs of the seven projections. An adapter is in float32, so in half precision each casts its own copy.
         casts = width == 2 and not config.full_finetune
         per_token += 4 * (6 * shape.hidden + shape.inner) if casts else (3 * shape.hidden + shape.inner) * width
-    layer = config.token_budget * per_token
+    # An episode is never split, and a run on a GPU is rehearsed with the longest that it allows.
+    tokens = config.token_budget if device == "cpu" else max(config.token_budget, config.max_context)
+    layer = tokens * per_token
     if config.activation_checkpointing:
-        return layer + config.token_budget * shape.hidden * shape.layers * width
+        return layer + tokens * shape.hidden * shape.layers * width
     return layer * shape.layers
 
 
@@ -176,6 +178,7 @@ def fit(config: RunConfig, available: int | None = None) -> Fit:
     remedies: list[tuple[str, Any, str]] = [
         ("activation_checkpointing", True, "activation_checkpointing on"),
         ("token_budget", min(config.token_budget, 512), "token_budget 512"),
+        ("max_context", min(config.max_context, 2048), "max_context 2048"),
         ("full_finetune", False, "full_finetune off"),
         ("groups", config.processes, f"groups {config.processes}"),
         ("load_in_4bit", True, "load_in_4bit on") if device == "cuda" else ("precision", "bf16", "precision bf16"),

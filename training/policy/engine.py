@@ -67,6 +67,9 @@ class Engine:
         self.scorer: Scorer = PlainScorer(policy.model)
         self.samples_exactly = True
         """False where the sampler's copy of the adapter is rounded, so that its probabilities are not the model's."""
+        self.checkpointing = False
+        self.may_checkpoint = True
+        """Whether an update that runs out of memory may turn activation checkpointing on."""
         self._decoder: Decoder | None = None
         self._keeping = False
         accelerated = policy.device.type != "cpu" if accelerated is None else accelerated
@@ -82,8 +85,8 @@ class Engine:
                 memory = Memory(decoder)
                 self.sampler, self.scorer = TreeSampler(decoder, memory, drafts), TreeScorer(decoder, memory)
                 self.samples_exactly = policy.precision == "float32" or policy.autocasts or not decoder.copies
-        if checkpointing and self.name == "plain":
-            policy.model.activation_checkpointing_enable()
+        if checkpointing:
+            self._start_checkpointing()
 
     def weights_changed(self) -> None:
         self.sampler.forget()
@@ -159,7 +162,7 @@ class Engine:
             return self.scorer.score(rows, self.budget, temperature, weights)
 
         try:
-            scores = self._within_memory(attempt)
+            scores = self._within_memory(attempt, is_update=True)
         finally:
             self.sampler.forget()
         for parameter in self.policy.trainable:
@@ -167,7 +170,14 @@ class Engine:
                 parameter.grad = torch.zeros_like(parameter)
         return scores
 
-    def _within_memory(self, work: Callable[[], _Result]) -> _Result:
+    def _start_checkpointing(self) -> None:
+        self.checkpointing = True
+        if self._decoder:
+            self._decoder._checkpointing = True
+        else:
+            self.policy.model.activation_checkpointing_enable()
+
+    def _within_memory(self, work: Callable[[], _Result], is_update: bool = False) -> _Result:
         while True:
             try:
                 with self.policy.autocast(), sdpa_kernel(_ATTENTION_KERNELS):
@@ -176,13 +186,19 @@ class Engine:
                 if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
                     raise
             # Out here the exception no longer holds on to the failed attempt's tensors.
-            if self.budget <= _SMALLEST_BUDGET:
+            # An episode is never split, so for a long one only checkpointing helps.
+            if is_update and self.may_checkpoint and not self.checkpointing:
+                self._start_checkpointing()
+                _log.warning("Out of memory. Trying again with activation checkpointing.")
+            elif self.budget > _SMALLEST_BUDGET:
+                self.budget //= 2
+                _log.warning("Out of memory. Trying again with a token budget of %d.", self.budget)
+            else:
+                state = "on" if self.checkpointing else "off"
                 raise GymdeckError(
-                    "The GPU ran out of memory on a single episode. Turn on activation_checkpointing or load_in_4bit, "
-                    "lower max_context, or choose a smaller model."
+                    f"The GPU ran out of memory on a single episode, with activation_checkpointing {state}. "
+                    "Lower max_context, turn on load_in_4bit, or choose a smaller model."
                 )
-            self.budget //= 2
-            _log.warning("Out of memory. Trying again with a token budget of %d.", self.budget)
             self.sampler.forget()
             if torch.cuda.is_available():
                 torch.cuda.empty_cache()

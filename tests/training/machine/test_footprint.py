@@ -42,3 +42,11 @@ def test_the_estimate_is_within_15_percent_of_the_saved_tensors(size, tmp_path, 
     # A gradient and Adam's two averages are added. The whole estimate also allows for libraries and logits.
     whole = footprint.fit(config, 80 * footprint.GB).needed
     assert whole == pytest.approx(activations + weights + 3 * trained, rel=0.15)
+
+
+def test_a_15_gb_card_is_tight_because_of_its_longest_episode(tmp_path, monkeypatch):
+    meta_policy("1.5B").model.config.save_pretrained(tmp_path)
+    monkeypatch.setattr(hardware, "accelerator", lambda device: "cuda")
+    long, short = (RunConfig(model=str(tmp_path), token_budget=1024, max_context=most) for most in (4096, 1024))
+    fit = footprint.fit(long, 15 * footprint.GB)
+    assert fit.fits and fit.tight and not footprint.fit(short, 15 * footprint.GB).tight
