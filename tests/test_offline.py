@@ -52,6 +52,7 @@ def test_training_and_asking_contact_no_host(tiny_model, tmp_path):
     variables = {name: value for name, value in os.environ.items() if re.fullmatch(r"PATH|\w+_NUM_THREADS", name)}
     variables |= {"HOME": str(tmp_path), "PYTHONPATH": f"{tmp_path}{os.pathsep}{Path(__file__).parents[1]}"}
     flags = "--steps 1 --groups 1 --group-size 2 --warm-start-steps 0 --eval-episodes 0"
+    flags += " --full-finetune --beta 0.1"  # TRL then loads a reference model by itself.
     for words in (
         ["-m", "gymdeck", "train", "--model", tiny_model, "--env", sides(tmp_path), "--out", run, *flags.split()],
         ["-c", ASK, run.parent],
