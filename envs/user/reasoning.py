@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,16 +13,20 @@ from reasoning_gym import factory
 
 from envs.actions import Action, TaggedText
 from envs.core import AdvisingSession, Environment, Problem, Session, Split, Step, Understood, key_of, session_expert
-from envs.errors import BadInput, CallFailed, CallTimedOut, InvalidAction, unknown
+from envs.errors import BadInput, CallFailed, InvalidAction, unknown
 from envs.user.arguments import typed_arguments
 from envs.user.calls import CALL_TIMEOUT, Caller, loading, reward_number
+from envs.user.checker import Checker, Unreadable
 from envs.user.table.store import split_by_hash
 
 _INDICES = 2**20
 _SIZE = 5000
 _TRIES = 100
 _SAMPLE = 8
-_EVALUATORS = {"eval", "exec", "parse_expr", "sympify"}
+_SHARE_FOR_AN_ANSWER = 0.1
+"""Of `call_timeout`, as CPU time. The right answers take well under a second."""
+_PARSERS = {"parse_expr", "sympify"}
+_NAME = re.compile(r"[^\W\d]\w*")
 _MATHEMATICS = re.compile(r"[A-Za-z]\d*|a?(sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|pi|[Aa]bs|erfi?")
 
 
@@ -53,9 +57,11 @@ class ReasoningEnvironment(Environment):
         self.instructions = str(arguments.pop("instructions", "Solve the problem."))
         self._timeout = arguments.pop("call_timeout", CALL_TIMEOUT)
         self.summary = (kind.__doc__ or "").strip().partition("\n")[0]
+        settings = {"seed": 0, "size": _SIZE, **arguments}
+        self._checker = Checker(name, settings, self._timeout * _SHARE_FOR_AN_ANSWER)
         with loading(self.name):
             try:
-                self._dataset = factory.create_dataset(name, **{"seed": 0, "size": _SIZE, **arguments})
+                self._dataset = factory.create_dataset(name, **settings)
             except AssertionError as invalid:
                 raise BadInput(f"Bad environment option. {invalid}.") from None
             self._indices = len(self._dataset)
@@ -65,7 +71,7 @@ class ReasoningEnvironment(Environment):
             sample = [self._dataset[index % self._indices] for index in range(_SAMPLE)]
         self._entry = lru_cache(maxsize=1024)(self._find_entry)
         methods = (method for _, method in inspect.getmembers(kind, inspect.isfunction))
-        self._evaluates_answers = any(_EVALUATORS.intersection(method.__code__.co_names) for method in methods)
+        self._parses_answers = any(_PARSERS.intersection(method.__code__.co_names) for method in methods)
         self.scripts = {"expert": session_expert} if all(entry["answer"] is not None for entry in sample) else {}
         self.reply_tokens = min(max(128, 32 + max(len(str(entry["answer"])) for entry in sample)), 1024)
         if len({entry["question"] for entry in sample}) <= _SAMPLE // 2:
@@ -73,6 +79,9 @@ class ReasoningEnvironment(Environment):
 
     def open(self, problem: Problem) -> Session:
         return _QuestionSession(self, problem)
+
+    def close(self) -> None:
+        self._checker.close()
 
     def understood(self) -> list[Understood]:
         return [
@@ -91,12 +100,11 @@ class ReasoningEnvironment(Environment):
         return entry
 
 
-def _may_call_code(answer: str) -> bool:
-    """Some checkers pass the answer to `eval`, and it may come from a visitor. Nothing is called without brackets."""
-    if "(" not in answer:
-        return False
-    words = re.findall(r"[^\W\d]\w*", answer)
-    return not answer.isascii() or "'" in answer or '"' in answer or not all(map(_MATHEMATICS.fullmatch, words))
+def _is_mathematics(answer: str, right: str) -> bool:
+    """SymPy runs what it parses as Python, so it is given only numbers, one-letter symbols and usual functions."""
+    words = set(_NAME.findall(answer)) - set(_NAME.findall(right))  # A few right answers hold an `Integral`.
+    plain = answer.isascii() and not re.search(r"""['"]|\.[\s\\]*[A-Za-z]""", answer)
+    return plain and all(map(_MATHEMATICS.fullmatch, words))
 
 
 class _QuestionSession(AdvisingSession):
@@ -110,16 +118,14 @@ class _QuestionSession(AdvisingSession):
         return Step("Right." if score >= 1 else "Wrong.", score, True, score >= 1)
 
     def simulate(self, action: Action) -> float:
-        if self._env._evaluates_answers and _may_call_code(str(action)):
+        if self._env._parses_answers and not _is_mathematics(str(action), str(self._entry["answer"])):
             raise InvalidAction("That answer could not be read. Write only numbers, variables and usual functions.")
-        try:
-            return self._score(action)
-        except CallTimedOut:
-            raise
-        except CallFailed:
-            # Some checkers raise on an answer that they cannot parse. The agent is at fault if the right one passes.
-            self._score(self._entry["answer"])
-            raise InvalidAction("That answer could not be read. Follow the format that the question gives.") from None
+        if not isinstance(score := self._score(action), Unreadable):
+            return score
+        # Some checkers raise on an answer that they cannot parse. The agent is at fault if the right one passes.
+        if isinstance(failure := self._score(self._entry["answer"]), Unreadable):
+            raise CallFailed(f"{self._env.name}.score_answer failed on the right answer.\n{failure}")
+        raise InvalidAction("That answer could not be read. Follow the format that the question gives.")
 
     def advice(self) -> str:
         return self._env.action_format.render(str(self._entry["answer"]))
@@ -127,7 +133,19 @@ class _QuestionSession(AdvisingSession):
     def close(self) -> None:
         self._caller.close()
 
-    def _score(self, answer: Any) -> float:
-        return self._caller.run(
-            "score_answer", lambda: reward_number(self._env._dataset.score_answer(answer, self._entry))
-        )
+    def _score(self, answer: Any) -> float | Unreadable:
+        checker = self._env._checker
+
+        def call() -> float | Unreadable:
+            try:
+                return reward_number(checker.score(answer, self._entry))
+            except Unreadable as failure:
+                return failure
+
+        try:
+            with closing(Caller(self._env.name)) as starting:
+                starting.run("start", checker.start)
+            return self._caller.run("score_answer", call)
+        except BaseException:
+            checker.close()  # The call may have been left waiting on another thread.
+            raise

@@ -1,6 +1,7 @@
 import enum
 import pickle
 import sys
+from contextlib import closing
 
 import gymnasium
 import pytest
@@ -124,3 +125,18 @@ def test_a_checker_that_evaluates_answers_is_given_no_code(tmp_path):
     assert not Attempt(env, env.problem(0)).act(f"open('{tmp_path}/written', 'w')").valid
     assert not list(tmp_path.iterdir())
     assert all(play_script(env, env.problem(seed), env.scripts["expert"]).fixed for seed in range(3))
+
+
+def test_an_answer_that_never_finishes_evaluating_is_invalid_and_the_next_is_scored():
+    with closing(registry.load("reasoning-gym:countdown", {"call_timeout": 20})) as env:
+        episode = play_script(env, env.problem(0), lambda *_: "9**9**9")
+        assert (episode.reward, episode.turns[0].valid) == (-0.1, False)
+        assert play_script(env, env.problem(0), env.scripts["expert"]).fixed
+
+
+def test_an_answer_cannot_name_the_variable_that_holds_the_right_one():
+    with closing(registry.load("reasoning-gym:n_queens")) as env:
+        board = play_script(env, env.problem(0), env.scripts["expert"]).turns[0].reply.text
+        literal = str([row.split() for row in env.action_format.parse(board).splitlines()])
+        answers = ["entry['metadata']['solutions'][0]", "[row for row in entry['metadata']['solutions'][0]]", literal]
+        assert [env.open(env.problem(0)).step(answer).reward for answer in answers] == [0, 0, 0.5]
