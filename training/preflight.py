@@ -17,11 +17,13 @@ from training import publish
 from training.config import RunConfig
 from training.config.presets import PRESETS
 from training.config.resolve import changed, resolve, usable_levels
+from training.config.settings import WHOLE_HISTORY
 from training.evaluation.limits import expert_obstacle
 from training.policy.adapter_files import adapter_base, adapter_settings, holds_adapter
 from training.rollout.curriculum import Curriculum
 from training.rollout.problems import caveats
 from training.runs import RunWriter, inputs
+from training.runs.inputs import trained_history
 from training.warm_start.choosing import choose, first_weights
 from training.warm_start.sources import read_once
 from training.workers.ranks import Ranks
@@ -103,6 +105,11 @@ def _resolved(writer: RunWriter, env: Environment) -> RunConfig:
         writer.notice("warm_start_unused", "warm_start_from is not used, because warm_start_steps is 0.")
     if (weights := first_weights(env, config, writer.path)) and holds_adapter(weights):
         config = _shaped_like(writer, config, weights)
+    if config.history is None and not writer.completed("check"):
+        history = trained_history(weights or Path(config.model).expanduser(), config.env)
+        if history is not None and history != WHOLE_HISTORY:
+            writer.notice("history", f"history is {history}, as it was when these weights were trained.")
+        config = changed(config, {"history": history})
     return config
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -16,8 +17,9 @@ from envs.core import Transcript
 from envs.errors import BadInput
 from envs.tokens import Choice, Tokens
 
-TEMPLATE_DATE = "26 Jul 2024"
-"""Llama 3.2's template would write today's date, and a run would then depend on the clock."""
+_DAY = datetime(2024, 7, 26)
+"""Some templates would write today's date, and a model's prompt would then depend on the clock."""
+TEMPLATE_DATE = _DAY.strftime("%d %b %Y")
 
 _MARK, _LATER = "GymdeckMark7c1", "GymdeckLater7c1"
 _THINK_MARKERS = (
@@ -44,10 +46,23 @@ def reply_header(render: Render) -> str:
     return header if header.strip() and not any(closer in header for _, closer in _THINK_MARKERS) else ""
 
 
+def stopped_clock(template: str) -> str:
+    """Jinja to put before a template, so that its `strftime_now` gives a fixed day. Empty if it has no need.
+
+    transformers passes no function to a template, so this is a macro.
+    """
+    if "strftime_now" not in template:
+        return ""
+    codes = sorted(set(re.findall(r"(?<!\{)%-?[A-Za-z]", template)))
+    filled = "".join(f" | replace({code!r}, {_DAY.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}\n"
+
+
 class Chat:
     def __init__(self, tokenizer: Any, eos_ids: Iterable[int] = (), thinking: bool = False) -> None:
         self.tokenizer = tokenizer
         template = tokenizer.get_chat_template()
+        self._template = stopped_clock(template) + template
         self.can_think = "enable_thinking" in template
         self._thinking = thinking
         self._markers = next((pair for pair in _THINK_MARKERS if pair[1] in template), _THINK_MARKERS[0])
@@ -173,6 +188,7 @@ class Chat:
         try:
             return self.tokenizer.apply_chat_template(
                 [{"role": role, "content": content} for role, content in messages],
+                chat_template=self._template,
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=self._thinking,

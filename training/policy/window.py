@@ -33,9 +33,12 @@ def shown(episode: Episode, history: int | None, turns: int | None = None) -> Tr
     played = episode.turns[:turns]
     if history == 0:
         return Transcript((latest_observation(episode, turns),))
-    kept = played[first_turn_shown(len(played), history) :]
-    observations = (episode.start.observation, *(turn.step.observation for turn in kept))
-    return Transcript(observations, tuple(turn.reply.text for turn in kept))
+    first = first_turn_shown(len(played), history)
+    kept = played[first:]
+    observations = [episode.start.observation, *(turn.step.observation for turn in kept)]
+    if any(turn.valid for turn in played[:first]):
+        observations[1] = latest_observation(episode, first + 1)  # An invalid turn must not hide the state.
+    return Transcript(tuple(observations), tuple(turn.reply.text for turn in kept))
 
 
 def shared_length(rows: Sequence[Sequence[int]]) -> int:

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from training.config import RunConfig
-from training.policy.chat import TEMPLATE_DATE, Render, reply_header
+from training.policy.chat import TEMPLATE_DATE, Render, reply_header, stopped_clock
 
 _DTYPES = {"auto": "auto", "float32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -88,12 +88,14 @@ def snippet(
     # A model's own defaults often cut the tail or penalise repeats. Training did neither.
     sampling = {"do_sample": True, "temperature": config.temperature, "top_k": 0, "top_p": 1.0}
     decoding = _arguments(**({"do_sample": False} if config.eval_greedy else sampling), repetition_penalty=1.0)
+    clock = stopped_clock(template)
     lines = [
         *(["from peft import PeftModel"] if base else []),
         "from transformers import AutoModelForCausalLM, AutoTokenizer",
         "",
         f"name = {where!r}",
         "tokenizer = AutoTokenizer.from_pretrained(name)",
+        *([f"tokenizer.chat_template = {clock!r} + tokenizer.get_chat_template()"] if clock else []),
         f"model = {loading}",
         *([f"model.resize_token_embeddings({vocabulary})"] if vocabulary else []),
         *(["model = PeftModel.from_pretrained(model, name)"] if base else []),

@@ -15,10 +15,14 @@ from envs.errors import BadInput
 from envs.user.rows import MAX_DATA_BYTES
 from envs.user.source import FILE_SPEC, sources_of, split_spec
 from training.config import RunConfig
+from training.config.settings import WHOLE_HISTORY
 from training.runs import files
+from training.runs.reader import Run
 from training.runs.weights import weights_of
 
 FOLDER = "inputs"
+_VIEW = "gymdeck.json"
+"""Beside weights, how their model saw an episode. An export has one too."""
 _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state\w*)\.pth?|training_args\.bin")
 
 
@@ -103,7 +107,18 @@ def _keep_weights(source: Path, copy: Path) -> None:
                 os.link(file, draft / file.name)
                 continue
         shutil.copyfile(file, draft / file.name)
+    if run := next((Run(path) for path in (source, *source.parents[:2]) if (path / files.STATUS).is_file()), None):
+        with suppress(BadInput):  # Another program may have a file of that name.
+            history = WHOLE_HISTORY if run.config.history is None else run.config.history
+            files.write_json(draft / _VIEW, {"env": run.config.env, "history": history})
     draft.rename(copy)
+
+
+def trained_history(weights: Path, env: str) -> int | None:
+    """The `history` under which a run's or an export's weights were trained. None if that was elsewhere, or unknown."""
+    view = files.read_json(weights / _VIEW)
+    history = view.get("history") if isinstance(view, dict) and view.get("env", env) == env else None
+    return history if isinstance(history, int) else None
 
 
 def _keep_environment(config: RunConfig, folder: Path) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from envs.core import Episode, Transcript
+from envs.core import Episode, Problem, Reply, Step, Transcript, Turn
 from envs.tokens import Tokens
 from training.job import Job
 from training.policy.fields import reply_with_fixed
@@ -43,18 +43,33 @@ def lessons_of(episode: Episode, history: int | None, corrections: Sequence[str 
     Where `corrections` has a reply for a turn, that is taught in place of the one that was played.
     """
     corrections = corrections or [None] * len(episode.turns)
-
-    def lesson(turn: int, reply: str, imitated: Sequence[int]) -> Lesson:
-        seen = shown(episode, history, turn)
-        flags = tuple(number in imitated for number in range(turn - len(seen.replies), turn + 1))
-        return Lesson(Transcript((*seen.observations, ""), (*seen.replies, reply)), flags)
-
-    lessons = [lesson(turn, reply, [turn]) for turn, reply in enumerate(corrections) if reply is not None]
+    lessons = [_lesson(episode, history, [turn], reply) for turn, reply in enumerate(corrections) if reply is not None]
     good = [number for number, turn in enumerate(episode.turns) if turn.valid and corrections[number] is None]
-    for _, window in groupby(good, lambda turn: first_turn_shown(turn, history)):
+    return [*lessons, *_windows(episode, history, good)]
+
+
+def windows_of(chat: Lesson, history: int | None) -> list[Lesson]:
+    """A whole chat, such as a data file's row, as one lesson for each window that holds a reply to imitate."""
+    start, *later = chat.transcript.observations
+    played = zip(chat.transcript.replies, later, strict=True)
+    episode = Episode(
+        Problem("", 0, "train", 0), 0, Step(start), [Turn(Reply(one), Step(seen)) for one, seen in played]
+    )
+    imitated = [number for number, flag in enumerate(chat.imitate) if flag]
+    return [replace(lesson, weight=chat.weight, prompt=chat.prompt) for lesson in _windows(episode, history, imitated)]
+
+
+def _windows(episode: Episode, history: int | None, imitated: Sequence[int]) -> Iterator[Lesson]:
+    for _, window in groupby(imitated, lambda turn: first_turn_shown(turn, history)):
         turns = list(window)
-        lessons.append(lesson(turns[-1], episode.turns[turns[-1]].reply.text, turns))
-    return lessons
+        yield _lesson(episode, history, turns, episode.turns[turns[-1]].reply.text)
+
+
+def _lesson(episode: Episode, history: int | None, imitated: Sequence[int], last_reply: str) -> Lesson:
+    turn = imitated[-1]
+    seen = shown(episode, history, turn)
+    flags = tuple(number in imitated for number in range(turn - len(seen.replies), turn + 1))
+    return Lesson(Transcript((*seen.observations, ""), (*seen.replies, last_reply)), flags)
 
 
 class Renderer:

@@ -17,7 +17,7 @@ from training.job import Job
 from training.rollout.problems import balanced_problems, distinct_problems, first_problem
 from training.warm_start.demonstrations import Demonstrator
 from training.warm_start.explore import Explorer
-from training.warm_start.lessons import Lesson, Lessons, Renderer, Teacher, lessons_of
+from training.warm_start.lessons import Lesson, Lessons, Renderer, Teacher, lessons_of, windows_of
 
 _Row = TypeVar("_Row")
 
@@ -84,17 +84,21 @@ def exploring_teacher(job: Job, cheap: bool) -> Teacher:
 def file_teacher(job: Job, source: str, path: Path) -> Teacher:
     config, render = job.config, Renderer(job)
 
-    def lesson(example: Example) -> Lesson:
-        return Lesson(example.transcript, example.imitate, prompt=example.prompt)
+    def lessons(example: Example) -> list[Lesson]:
+        windows = windows_of(Lesson(example.transcript, example.imitate, prompt=example.prompt), config.history)
+        # A pair has one lesson a side: the window in which the two part ways.
+        return windows[:1] if source == "dpo" else windows
 
     data = read_once(path, source, job.env.action_format).fitting(
-        lambda example: len(render.whole(lesson(example)).ids) <= render.max_context,
+        lambda example: all(len(render.whole(one).ids) <= render.max_context for one in lessons(example)),
         most=config.warm_start_steps * config.warm_start_batch,
         seed=config.seed,
     )
     job.writer.notice("warm_start_data", f"The warm start's file has {data.summary()}")
     steps_a_pass = -(-data.used // config.warm_start_batch)
-    return Teacher(in_epochs(job, data.examples, lambda row: list(map(lesson, row))), steps_a_pass)
+    return Teacher(
+        in_epochs(job, data.examples, lambda row: [one for side in row for one in lessons(side)]), steps_a_pass
+    )
 
 
 def in_epochs(job: Job, rows: Sequence[_Row], lessons_in: Callable[[_Row], list[Lesson]]) -> Lessons:

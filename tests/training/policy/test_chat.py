@@ -80,6 +80,12 @@ def test_a_demonstration_reads_as_the_template_writes_it_and_trains_the_end_of_t
     assert imitated == f"{thought}<bash>du</bash>{end}{thought}<bash>rm log</bash>{end}"
 
 
+def test_a_template_that_asks_for_todays_date_always_gets_the_same_one():
+    words = tokenizer_of("smollm2")
+    words.chat_template = '{{ strftime_now("%Y-%m-%d") }}' + words.chat_template
+    assert words.decode(list(Chat(words).opening("Fix it.", "Hello"))).startswith("2024-07-26")
+
+
 def test_thinking_is_a_switch_and_old_thinking_stays_in_the_episode():
     words = tokenizer_of("qwen3")
     off, on = Chat(words), Chat(words, thinking=True)

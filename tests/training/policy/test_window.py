@@ -109,3 +109,9 @@ def test_a_fixed_field_costs_no_choice(engine):
 def test_an_episode_that_meets_an_observation_again_draws_a_fresh_reply(engine, limits):
     (episode,) = play(engine, Endless(), groups=1, size=1, **limits)
     assert len({turn.reply.text for turn in episode.turns}) > 20
+
+
+def test_a_window_that_opens_on_an_invalid_turn_still_shows_the_state():
+    turns = [Turn(Reply("go"), Step("In the hall.")), Turn(Reply("?"), Step("Say go."), valid=False)]
+    episode = Episode(Problem("", 0, "train", 0), 0, Step("At the door."), turns)
+    assert shown(episode, 1).observations == ("At the door.", "In the hall.\nSay go.")

@@ -7,12 +7,15 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
+from envs.core import Episode, Problem, Reply, Step, Turn
 from envs.errors import BadInput
+from gymdeck.dashboard.tabs.demo.kept import KeptEpisodes
 from tests.training.rollout.test_endpoint import StandIn, completion
 from tests.training.running import prepared, rows, sides, train, weights
 from tests.training.toys import Corridor, always, using
 from training import pipeline
 from training.config.presets import make_config
+from training.config.resolve import changed
 from training.job.validation import Point
 from training.policy.engine import Engine
 from training.runs import Run, RunWriter, Stopped
@@ -125,6 +128,24 @@ def taught(monkeypatch):
 
     monkeypatch.setattr(supervise._Update, "_backward", watched)
     return steps
+
+
+@pytest.mark.parametrize(("history", "seen"), [(0, ["a", "b", "c", "d"]), (2, ["abc", "ad"])])
+def test_a_kept_episode_is_taught_through_the_runs_window(tiny_model, tmp_path, taught, history, seen):
+    turns = [Turn(Reply('{"move": "right"}'), Step(text)) for text in "bcde"]
+    name, _ = KeptEpisodes(tmp_path).add("toy", "Walk.", Episode(Problem("", 0, "train", 0), 0, Step("a"), turns))
+    settings = {"steps": 0, "warm_start_steps": 1, "warm_start_batch": 1, "history": history}
+    train(tmp_path / "run", tiny_model, env=sides(tmp_path), warm_start_from=str(tmp_path / name), **settings)
+    assert ["".join(lesson.transcript.observations) for lesson in taught[0]] == seen
+    assert sum(sum(lesson.imitate) for lesson in taught[0]) == 4
+
+
+def test_an_adapter_brings_the_history_that_it_was_trained_with(fitted, tmp_path):
+    earlier = shutil.copytree(fitted.path, tmp_path / "earlier")
+    RunWriter(earlier).update_config(changed(fitted.config, {"history": 2}))
+    for name, given, used in (("plain", {}, 2), ("told", {"history": 1}, 1)):
+        settings = {"env": fitted.config.env, "warm_start_from": str(earlier), "steps": 0} | given
+        assert train(tmp_path / name, fitted.config.model, **settings).config.history == used
 
 
 def test_openings_teach_the_first_reply_to_further_problems(tiny_model, tmp_path, taught):
