@@ -24,7 +24,21 @@ _GROUPS_COMPARED = 2000
 def _records(run: Run, phase: str) -> list[Record]:
     """Of two rows for one problem, the later counts."""
     offsets = {entry.group: entry.offset for entry in run.episodes(phase)}
-    return [row | {"offset": offset} for offset in offsets.values() if (row := run.episode(offset))]
+    rows = [row | {"offset": offset} for offset in offsets.values() if (row := run.episode(offset))]
+    silent_until = _first_verdict(run)
+    return [
+        row | {"fixed": False} if row["offset"] < silent_until and row["reward"] is not None else row for row in rows
+    ]
+
+
+def _first_verdict(run: Run) -> int:
+    """Where episodes begin to say whether they succeeded, if all do from there on. Otherwise 0.
+
+    Such an environment speaks only on success, so the episodes that were stored before its first one had failed.
+    """
+    entries = run.episodes()
+    first = min((entry.offset for entry in entries if entry.outcome in ("fixed", "failed")), default=0)
+    return 0 if any(entry.outcome == "unknown" and entry.offset > first for entry in entries) else first
 
 
 def _agent_and_test_set(phase: str) -> tuple[str, str]:

@@ -1,12 +1,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from envs.core import Step
 from tests.training.report.made_up import empty_run, episode, lost, score, whole_run
 from training import report
 from training.report.markdown import for_terminal, plain
@@ -199,3 +201,12 @@ def test_only_rank_zero_writes(tmp_path, monkeypatch):
 def test_importing_the_report_and_publishing_loads_nothing_heavy():
     code = "import sys, training.publish; print({'torch', 'matplotlib', 'scipy', 'wandb'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_episodes_stored_before_an_environment_first_reported_success_count_as_failures(tmp_path):
+    writer = empty_run(tmp_path)
+    silent = [replace(episode(index, None), start=Step(f"Alert {index}")) for index in range(10)]
+    score(writer, "base_model", silent)
+    assert written(writer)[0]["base_model"]["all"]["fix_rate"] is None
+    score(writer, "trained_model", [*silent[:9], episode(9, True)])
+    assert [written(writer)[0][model]["all"]["fix_rate"] for model in ("base_model", "trained_model")] == [0, 0.1]
