@@ -6,7 +6,9 @@ import pytest
 
 from envs.attempt import Attempt
 from envs.core import End, Reply
+from envs.random_actions import random_script
 from envs.user.classes import load_class
+from training.data.pairs import pairs_from_env
 from training.rollout.groups import comparable_rewards, ranked_turn_rewards
 
 WAYS = {"type": "object", "required": ["go"], "properties": {"go": {"enum": ["near", "far", "wall"]}}}
@@ -113,3 +115,11 @@ def test_a_group_ranks_cut_off_texts_among_themselves_and_below_a_reply_worse_th
 def test_a_penalty_that_the_class_states_is_used_as_it_is():
     env = load_class(type("Stated", (Brief,), {"invalid_reward": -2}), {})
     assert played(env, [""]).reward == -2
+
+
+def test_pairs_never_choose_a_refused_move_over_a_costly_ending():
+    env = load_class(Road, {"bad": -100, "good": -40})
+    env.scripts = {"random": random_script(env.action_format)}
+    pairs = list(pairs_from_env(env, max_steps=9))
+    assert {pair["chosen_reward"] for pair in pairs} == {0, -40}
+    assert not any("wall" in pair["chosen"][0]["content"] for pair in pairs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -15,8 +16,9 @@ from typing import Any
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
 from envs.attempt import Attempt, scripted_reply
-from envs.core import Environment, Episode, Problem, Script, Transcript, key_of
+from envs.core import End, Environment, Episode, Problem, Script, Transcript, key_of
 from envs.errors import BadInput, GymdeckError, InvalidAction, Outage, unknown
+from envs.penalties import below
 from training.data.chats import Row, episode_of, pair_row
 from training.policy.window import shown
 from training.runs import Run
@@ -25,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 _State = tuple[Transcript, dict[str, float]]
 """What an agent has seen, and the reward of each reply that was sampled there."""
+_Branch = tuple[Transcript, dict[str, list[float]], set[str]]
+"""What the model saw of a state, the returns that followed each reply there, and the replies that were invalid."""
 
 
 def pairs_from_env(
@@ -60,7 +64,7 @@ def pairs_from_env(
     with closing(_through_outages(episodes)) as visited:
         for transcript, rewards in islice(visited, max_steps):
             states, alike = states + 1, alike + (len(rewards) == 1)
-            if pair := pair_row(env.prompt, transcript, rewards):
+            if rewards and (pair := pair_row(env.prompt, transcript, rewards)):
                 found += 1
                 yield pair
     if not found:
@@ -102,7 +106,8 @@ def _states(env: Environment, problem: Problem, scripts: Sequence[Script], key: 
     if env.simulates:
         with Attempt(env, problem) as attempt:
             while not attempt.over:
-                rewards = {reply: _simulated(env, attempt, reply) for reply in _sample(scripts, attempt.episode, key)}
+                sampled = _sample(scripts, attempt.episode, key)
+                rewards = _invalid_last({reply: _simulated(env, attempt, reply) for reply in sampled}, env)
                 yield attempt.episode.transcript, rewards
                 attempt.act(max(rewards, key=rewards.__getitem__))
         return
@@ -116,9 +121,12 @@ def _states(env: Environment, problem: Problem, scripts: Sequence[Script], key: 
             with _replayed(env, problem, state) as attempt:
                 attempt.act(reply)
                 outcomes[reply] = attempt.episode
-        rewards = {reply: episode.last.reward for reply, episode in outcomes.items()}
+        scored = {reply: one.turns[-1] for reply, one in outcomes.items() if one.end is not End.UNSCORED}
+        rewards = _invalid_last(
+            {reply: turn.step.reward if turn.valid else None for reply, turn in scored.items()}, env
+        )
         yield state.transcript, rewards
-        state = outcomes[max(rewards, key=rewards.__getitem__)]
+        state = outcomes[max(rewards, key=rewards.__getitem__, default=replies[0])]
 
 
 def _sample(scripts: Sequence[Script], episode: Episode, key: int) -> list[str]:
@@ -127,11 +135,20 @@ def _sample(scripts: Sequence[Script], episode: Episode, key: int) -> list[str]:
     return list(dict.fromkeys(scripted_reply(script, view).text for script, view in zip(scripts, views, strict=False)))
 
 
-def _simulated(env: Environment, attempt: Attempt, reply: str) -> float:
+def _simulated(env: Environment, attempt: Attempt, reply: str) -> float | None:
     try:
         return attempt.session.simulate(env.action_format.parse(reply))
     except InvalidAction:
-        return env.invalid_reward
+        return None
+
+
+def _invalid_last(rewards: Mapping[str, float | None], env: Environment) -> dict[str, float]:
+    """None marks an invalid reply. It must never be chosen, even where every move costs more than its penalty."""
+    if None not in rewards.values():
+        return {reply: reward or 0.0 for reply, reward in rewards.items()}
+    lowest = min((reward for reward in rewards.values() if reward is not None), default=math.inf)
+    penalty = env.invalid_reward if env.invalid_reward < lowest else below(lowest)
+    return {reply: penalty if reward is None else reward for reply, reward in rewards.items()}
 
 
 @contextmanager
@@ -164,8 +181,12 @@ def pairs_from_run(run: Run) -> Iterator[Row]:
         raise GymdeckError(f"No pairs: the run {run.name} has no scored GRPO episodes. Train for at least one step.")
     prompt, found = run.environment["prompt"], False
     for offsets in groups.values():
-        for transcript, returns in _branches(filter(None, map(run.episode, offsets)), run.config.history):
-            if pair := pair_row(prompt, transcript, {reply: fmean(values) for reply, values in returns.items()}):
+        for transcript, returns, invalid in _branches(filter(None, map(run.episode, offsets)), run.config.history):
+            means = {reply: fmean(values) for reply, values in returns.items()}
+            valid = [means[reply] for reply in means.keys() - invalid]
+            # An invalid reply's turn is played again, so a good return after it is no merit of its own.
+            means |= {reply: min(means[reply], below(min(valid))) for reply in means if reply in invalid and valid}
+            if valid and (pair := pair_row(prompt, transcript, means)):
                 found = True
                 yield pair
     if not found:
@@ -175,17 +196,17 @@ def pairs_from_run(run: Run) -> Iterator[Row]:
         )
 
 
-def _branches(
-    records: Iterable[Mapping[str, Any]], history: int | None
-) -> Iterable[tuple[Transcript, dict[str, list[float]]]]:
-    """For each state that the episodes reached: what the model saw of it, and the returns that followed each reply."""
-    states: dict[Transcript, tuple[Transcript, dict[str, list[float]]]] = {}
+def _branches(records: Iterable[Mapping[str, Any]], history: int | None) -> Iterable[_Branch]:
+    """One for each state that the episodes reached."""
+    states: dict[Transcript, _Branch] = {}
     for record in records:
         episode = episode_of(record)
         for index, turn in enumerate(episode.turns):
             state = shown(episode, None, index)
-            _, returns = states.setdefault(state, (shown(episode, history, index), defaultdict(list)))
+            _, returns, invalid = states.setdefault(state, (shown(episode, history, index), defaultdict(list), set()))
             returns[turn.reply.text].append(record["reward"])
+            if not turn.valid:
+                invalid.add(turn.reply.text)
     return states.values()
 
 
