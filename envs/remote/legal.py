@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ _SURE = re.compile(
 _MOVES = re.compile(
     r"(^|_)(action|move|command|option|choice|operation|tool|direction|exit|legal|mask)(_type|_name)?s?$"
 )
+_FREE_TEXT = re.compile(r"(?i)command|cmd|query|sql|code|text|message|input|content|response|reason|thought")
 _PLACEHOLDER = re.compile(r"<\w|\[\w|\{\w|\.\.\.|\(\w*[,)]|: | - ")
 _LINE = re.compile(
     r"(?im)\b(?:legal|valid|available|allowed|possible) (?:moves|actions|commands|options|directions|choices)"
@@ -81,6 +82,37 @@ def legal_moves(sources: list[LegalSource], reading: Reading) -> dict[str, list[
     if reading.done:
         return {}
     return {source.field: values for source in sources if (values := source.read(reading))}
+
+
+def named_sources(
+    reading: Reading, schema: Schema, bound: Sequence[LegalSource] = (), settled: Collection[Path] = ()
+) -> list[LegalSource]:
+    """Beyond those `bound` and `settled`, the lists whose names say that they hold the legal moves."""
+    found: list[LegalSource] = []
+    for source, sure in possible_sources(reading, schema):
+        unused = all(
+            source.field != one.field and (source.path, source.key) != (one.path, one.key) for one in (*bound, *found)
+        )
+        if sure and unused and source.path not in settled and not is_free_text(schema, source.field):
+            found.append(source)
+    return found
+
+
+def is_free_text(schema: Schema, name: str) -> bool:
+    """A list for such a field may hold only the first words of moves."""
+    return (
+        bool(_FREE_TEXT.search(name)) and not prose.names_a_choice(name) and "enum" not in top_fields(schema)[name][0]
+    )
+
+
+def listed_moves(observation: str | dict[str, Any], schema: Schema) -> dict[str, list[Any]]:
+    """The moves in one observation, with no probing. A line of prose then binds only a field whose values are known."""
+    values = observation.values() if isinstance(observation, dict) else [observation]
+    if not any(isinstance(one, list | dict) or (isinstance(one, str) and _LINE.search(one)) for one in values):
+        return {}
+    reading, fields = Reading({"observation": observation, "done": False}), top_fields(schema)
+    sources = [one for one in named_sources(reading, schema) if one.form != "text" or _choices(fields[one.field])]
+    return legal_moves(sources, reading)
 
 
 def possible_sources(reading: Reading, schema: Schema, wanted: str = "") -> Iterator[tuple[LegalSource, bool]]:

@@ -18,9 +18,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from envs import penalties
-from envs.actions import Action, ActionFormat, JsonAction, TaggedText
+from envs.actions import Action, ActionFormat, JsonAction, Legal, TaggedText
 from envs.core import AdvisingSession, Environment, Problem, Session, Step, session_expert
 from envs.errors import BadInput, GymdeckError, unknown
+from envs.remote.dialects.schema import simplify
+from envs.remote.legal import listed_moves
 from envs.user import results, schemas, tools
 from envs.user.arguments import seed_for
 from envs.user.calls import CALL_TIMEOUT, Caller, WrongShape, awaited, loading, reward_number, valid_text
@@ -111,6 +113,8 @@ class UserEnvironment(Environment):
 
         self.summary = (kind.__doc__ or "").strip().partition("\n")[0]
         self.action_format = self._action_format()
+        as_text = {"type": "object", "properties": {self.action_format.field: {"type": "string"}}}
+        self._plain_schema = simplify(self.action_format.schema or as_text)
         written_for_us = self._tools is None and self._model is None
         self.instructions = inspect.cleandoc(declared.instructions or ("" if written_for_us else kind.__doc__ or ""))
         self.tasks, self.levels = declared.tasks, declared.levels
@@ -151,6 +155,9 @@ class UserEnvironment(Environment):
 
     def _instance(self) -> Any:
         return self._kind(**copy.deepcopy(self.arguments))
+
+    def _legal_in(self, text: str, fields: dict[str, Any]) -> Legal:
+        return listed_moves(fields or text, self._plain_schema)
 
     def _check_shape(self) -> None:
         needed = ("reset",) if self._tool_names else ("reset", "step")
@@ -219,7 +226,7 @@ class _UserSession(AdvisingSession):
         except BaseException:
             self.close()
             raise
-        self.start = Step(text, fixed=self._fixed, fields=fields, session=self)
+        self.start = Step(text, fixed=self._fixed, fields=fields, legal=env._legal_in(text, fields), session=self)
 
     def step(self, action: Action) -> Step:
         return self._caller.run("step", lambda: self._step(action), action)
@@ -281,6 +288,7 @@ class _UserSession(AdvisingSession):
             results.figures("measures", result),
             valid_text(str(result["reason"])) if result.get("reason") else None,
             fields,
+            {} if result["done"] else self._env._legal_in(text, fields),
         )
 
     def _typed(self, action: Action) -> Any:

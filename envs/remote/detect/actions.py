@@ -32,7 +32,7 @@ from envs.remote.dialects.schema import (
     without,
 )
 from envs.remote.dialects.websocket import WebSocketDialect
-from envs.remote.legal import LegalSource, legal_moves, possible_sources
+from envs.remote.legal import LegalSource, is_free_text, legal_moves, named_sources, possible_sources
 from envs.remote.net.transport import decode
 from envs.remote.options import RemoteOptions
 from envs.remote.starts import Starts
@@ -41,7 +41,6 @@ _MOST_FIELDS = 4
 _COMPLAINT = re.compile(
     r"(?i)\b(invalid|unknown|unrecogni[sz]ed|unsupported|illegal|not (a )?(valid|allowed)|must be)\b"
 )
-_FREE_TEXT = re.compile(r"(?i)command|cmd|query|sql|code|text|message|input|content|response|reason|thought")
 
 
 @dataclass
@@ -142,17 +141,7 @@ def bind_named_lists(actions: Actions, readings: list[Reading], judged: Reading 
     """
     settled = {source.path for source, _ in possible_sources(judged, actions.schema or {})} if judged else set()
     for reading in readings:
-        for source, sure in possible_sources(reading, actions.schema or {}):
-            unused = all(
-                source.field != one.field and (source.path, source.key) != (one.path, one.key) for one in actions.legal
-            )
-            if sure and unused and source.path not in settled and not _is_free_text(actions, source.field):
-                actions.legal.append(source)
-
-
-def _is_free_text(actions: Actions, name: str) -> bool:
-    fields = top_fields(actions.schema or {})[name]
-    return bool(_FREE_TEXT.search(name)) and not prose.names_a_choice(name) and "enum" not in fields[0]
+        actions.legal += named_sources(reading, actions.schema or {}, actions.legal, settled)
 
 
 def bind_given_list(actions: Actions, given: str, readings: list[Reading], final: bool) -> None:
@@ -197,7 +186,7 @@ class ValueFinder:
                     actions.legal.append(source)  # Something else is what it refuses.
         for source, sure in list(possible_sources(self._first, actions.schema or {}))[: 2 * _MOST_FIELDS]:
             unused = all(source.field != one.field and source.path != one.path for one in actions.legal)
-            if unused and (not sure or _is_free_text(actions, source.field)) and self._enforced(source):
+            if unused and (not sure or is_free_text(actions.schema or {}, source.field)) and self._enforced(source):
                 actions.legal.append(source)
 
     def _enforced(self, source: LegalSource) -> bool:

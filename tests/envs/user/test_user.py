@@ -11,6 +11,7 @@ from envs.attempt import Attempt, play_script, scripted_reply
 from envs.check import check
 from envs.core import SPLITS
 from envs.errors import BadInput, EnvironmentCrash
+from envs.user.classes import load_class
 from tests.envs.toys import toy
 
 GAME = """
@@ -254,3 +255,30 @@ def test_episodes_can_be_sent_to_the_model_process(write):
 def test_a_start_that_ignores_the_seed_is_not_repeatable(write):
     assert toy("Parity").repeatable
     assert not registry.load(write("import uuid", start="str(uuid.uuid4())")).repeatable
+
+
+@pytest.mark.parametrize(
+    ("field", "observation", "legal"),
+    [
+        ({"enum": ["a", "b", "c"]}, {"turn": 1, "legal_moves": ["a", "c"]}, {"move": ["a", "c"]}),
+        ({"type": "integer"}, {"valid_actions": [0, 4]}, {"move": [0, 4]}),
+        ({"enum": ["a", "b", "c"]}, {"action_mask": [0, 1, 0]}, {"move": ["b"]}),
+        ({"enum": ["a", "b", "c"]}, "A fork.\nLegal moves: a, b", {"move": ["a", "b"]}),
+        (None, {"legal_actions": ["go north", "look"]}, {"action": ["go north", "look"]}),
+        ({"enum": ["a", "b", "c"]}, {"past_moves": ["a"]}, {}),
+        ({"type": "string"}, "Possible moves: go, look", {}),
+    ],
+)
+def test_moves_that_an_observation_lists_are_the_legal_ones(field, observation, legal):
+    class Board:
+        action_schema = field and {"type": "object", "properties": {"move": field}, "required": ["move"]}
+
+        def reset(self, seed):
+            return observation
+
+        def step(self, action):
+            return {"observation": observation, "reward": 0, "done": False}
+
+    env = load_class(Board, {})
+    session = env.open(env.problem(0))
+    assert session.start.legal == session.step({"move": "a"}).legal == legal
