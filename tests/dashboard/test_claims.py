@@ -89,7 +89,8 @@ def test_a_continued_run_is_measured_from_its_parent_and_names_it(root, shown):
     tests = {"base_model": (9, 24), "baseline:earlier_run": (24, 24), "trained_model": (24, 24)}
     places = shown(trained(root, tests, from_run="/runs/parent"))
     assert "continues the run parent" in places["verdict"] and "went from 100.0% to 100.0%" in places["verdict"]
-    assert "Test fix rate 100% run parent 100%" in places["card"] and "base model" not in places["card"]
+    assert "Test fix rate 100% earlier run 100%" in places["card"] and "continuing parent" in places["card"]
+    assert not re.search("base model|warm start", places["card"], re.IGNORECASE)
     assert "100% -> 100%" in places["runs"] and "Continues parent" in places["runs"]
     assert not [name for name, text in places.items() if "62.5" in text or "/runs/parent" in text]
 

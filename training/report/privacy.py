@@ -11,13 +11,14 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import urlsplit
 
 from envs import registry, secret_options
 from envs.secret_options import HIDDEN, each_text, is_reference, leaves
 from training.config import RunConfig
+from training.runs import files
 
 SERVER = "SERVER_URL"
 _TEACHER = "BASE_URL"
@@ -108,6 +109,23 @@ def data_hider(config: RunConfig) -> Callable[[str], str]:
 def hide_private(text: str, config: RunConfig) -> str:
     """`text` without any URL, the value of a private option, or the host of the run's server or of its teacher."""
     return hide_server(hide_address(option_hider(config)(text), server_of(config)), _teacher_url(config))
+
+
+def without_written_secrets(path: Path, config: RunConfig) -> bytes | None:
+    """A file of a run that stored a secret in an option, less that secret. None where the file can stay as it is."""
+    secrets = {secret for _, secret in secret_options.written_out(config.env_options)}
+    if not secrets or path.suffix not in (".json", ".jsonl", ".md", ".log"):
+        return None
+    hide, text = secret_options.hider(secrets), path.read_text("utf-8", "replace")
+    if path.suffix in (".md", ".log"):
+        return hide(text).encode()
+    lines = []
+    for line in [text] if path.suffix == ".json" else text.splitlines():
+        with suppress(ValueError):  # A torn line is left out.
+            # A password may be a number, and only the settings hold it as one.
+            read_int = (lambda digits: HIDDEN if digits in secrets else int(digits)) if "env_options" in line else int
+            lines.append(files.to_json(each_text(json.loads(line, parse_int=read_int), hide, keys=False)))
+    return b"".join(lines)
 
 
 def without_folder(text: str) -> str:

@@ -1,15 +1,18 @@
 import json
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from envs.errors import BadInput
 from gymdeck.cli import main
+from gymdeck.dashboard.tabs.monitor.publish import pack_run
 from tests.training.report.made_up import episode, save_adapter, score, whole_run
 from tests.training.running import sides
 from training.config.presets import make_config
 from training.publish import export
 from training.report.privacy import public_config
-from training.runs import create
+from training.runs import Run, create
 from training.workers import control
 
 KEY = "k3y-0f-the-sh0p"
@@ -64,6 +67,18 @@ def test_no_export_of_a_stored_run_holds_a_private_option(tmp_path, no_charts, e
     assert "Your key is [hidden]." in (tmp_path / "out/adapter/README.md").read_text()
     with pytest.raises(BadInput, match="left out of the export"):
         control.start(writer.config.model_copy(update={"env_options": public_config(writer.config)["env_options"]}))
+
+
+def test_the_download_of_a_stored_runs_folder_opens_without_its_secrets(tmp_path):
+    options = {"db": f"postgres://user:{KEY}@host", "password": 90210777, "size": 3}
+    writer = whole_run(tmp_path / "run", problems=2, steps=2, env="/envs/shop.py:Shop", env_options=options)
+    score(writer, "trained_model", [episode(0, False, start=f"Your key is {KEY}.")])
+    (writer.path / "train.log").write_text(KEY)
+    (downloads := tmp_path / "downloads").mkdir()
+    shutil.unpack_archive(pack_run(SimpleNamespace(downloads=downloads), writer.run, lambda: None), tmp_path / "out")
+    copy = Run(tmp_path / "out" / "run")
+    assert holding(copy.path, KEY) == [] and len(copy.episodes()) == len(writer.run.episodes())
+    assert copy.config.env_options == {"db": "postgres://user:[hidden]@host", "password": "[hidden]", "size": 3}
 
 
 def test_harmless_options_and_the_names_of_variables_are_published(tmp_path):

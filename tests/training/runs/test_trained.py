@@ -3,7 +3,10 @@ import shutil
 import pytest
 
 from tests.training.report.made_up import save_adapter, whole_run
+from tests.training.running import sides, train
+from training.runs.continuing import continued
 from training.runs.records import StepRow
+from training.runs.trained import is_copy_of_input
 
 
 def ended_on(writer):
@@ -55,3 +58,17 @@ def test_grpo_steps_with_no_gradient_are_not_in_the_weights(tmp_path):
     writer.add_step(StepRow(step=2, seconds=1, skipped=True))
     save_adapter(writer.path / "adapter")
     assert ended_on(writer) == (20, 0)
+
+
+def test_real_runs_that_learn_nothing_end_untrained_or_unchanged(tmp_path, tiny_model):
+    flat = '\n    def step(self, action):\n        return {"observation": "", "reward": 1.0, "done": True}\n'
+    (tmp_path / "flat").mkdir()
+    idle = train(tmp_path / "idle", tiny_model, env=sides(tmp_path / "flat", flat), eval_episodes=2)
+    assert idle.results["verdict"].startswith("The run ended untrained")
+    first = train(tmp_path / "first", tiny_model, env=sides(tmp_path), group_size=8)
+    assert first.ended_on.changed
+    again = {"from_run": str(first.path), "env": idle.config.env, "eval_episodes": 2, "steps": 1, "warm_start_steps": 0}
+    settings = continued(again)
+    further = train(tmp_path / "further", settings.pop("model"), **settings)
+    assert "unchanged" in further.results["verdict"] and "continues the run first" in further.results["verdict"]
+    assert is_copy_of_input(further.adapter / "adapter_model.safetensors", further.path)

@@ -19,6 +19,7 @@ from gymdeck.dashboard.web.events import Event, Updates, Who
 from gymdeck.dashboard.web.gradio_internals import served_address
 from gymdeck.dashboard.web.jobs import Job, JobEvents, job_panel
 from training import publish
+from training.report.privacy import without_written_secrets
 from training.runs import Run
 from training.runs.weights import SavedWeights, find_weights
 
@@ -29,7 +30,14 @@ _KEPT_SECONDS = 6 * 3600
 _TEXT = (".json", ".jsonl", ".md", ".log", ".csv")
 
 
-def _zip(state: DashboardState, name: str, folder: Path, paths: Iterable[Path], interrupt: Callable[[], None]) -> Path:
+def _zip(
+    state: DashboardState,
+    name: str,
+    folder: Path,
+    paths: Iterable[Path],
+    interrupt: Callable[[], None],
+    replacement: Callable[[Path], bytes | None] = lambda path: None,
+) -> Path:
     for old in state.downloads.iterdir():
         with suppress(OSError):
             if time.time() - old.stat().st_mtime > _KEPT_SECONDS:
@@ -40,8 +48,13 @@ def _zip(state: DashboardState, name: str, folder: Path, paths: Iterable[Path], 
             interrupt()
             method = zipfile.ZIP_DEFLATED if path.suffix in _TEXT else zipfile.ZIP_STORED
             with suppress(FileNotFoundError):  # A live run replaces files as it goes.
-                if path.is_file() and not path.is_symlink():
-                    packed.write(path, name / path.relative_to(folder), method, compresslevel=1)
+                if not path.is_file() or path.is_symlink():
+                    continue
+                inside = (name / path.relative_to(folder)).as_posix()
+                if (content := replacement(path)) is None:
+                    packed.write(path, inside, method, compresslevel=1)
+                else:
+                    packed.writestr(inside, content, method, compresslevel=1)
     return archive
 
 
@@ -50,7 +63,11 @@ def pack_run(state: DashboardState, run: Run, interrupt: Callable[[], None]) -> 
         parts = path.relative_to(run.path).parts
         return parts[0] != "checkpoints" and not any(part.startswith(".") for part in parts)
 
-    return _zip(state, run.name, run.path, filter(is_wanted, run.path.rglob("*")), interrupt)
+    def cleaned(path: Path) -> bytes | None:
+        is_record = not run.damage and path.parent in (run.path, run.path / "metrics")
+        return without_written_secrets(path, run.config) if is_record else None
+
+    return _zip(state, run.name, run.path, filter(is_wanted, run.path.rglob("*")), interrupt, cleaned)
 
 
 def pack_export(

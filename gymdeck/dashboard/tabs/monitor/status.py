@@ -14,7 +14,7 @@ from gymdeck.dashboard.visibility import Visibility, short_name
 from training.config import RunConfig
 from training.report.diagnose import diagnose
 from training.report.gains import final_gain
-from training.report.model import TRAINED, Results
+from training.report.model import BASE, EARLIER, TRAINED, Results, label
 from training.report.stored import validation_curve
 from training.report.verdict import held_out_totals
 from training.runs import Run, Status, remaining_seconds
@@ -62,7 +62,8 @@ def card(visibility: Visibility) -> str:
         "headline": _headline(status, config),
         "model": short_name(config.model),
         "env": visibility.env,
-        "phases": _phases(status, config),
+        "continues": PurePath(config.from_run).name if config.from_run else "",
+        "phases": _phases(run),
         "facts": facts,
         "verdict": visibility.text(results.verdict) if results and status.state == "finished" else "",
     }
@@ -103,7 +104,7 @@ def _scores(visibility: Visibility) -> list[tuple[str, str, str]]:
 
 
 def _start_name(run: Run) -> str:
-    return f"run {PurePath(parent).name}" if (parent := run.config.from_run) else "base model"
+    return label(EARLIER if run.config.from_run else BASE)
 
 
 def gain_remark(results: Results, metric: str, run: Run) -> str:
@@ -190,11 +191,15 @@ def _headline(status: Status, config: RunConfig) -> str:
     return PHASE_NAMES[status.phase] + (f", {status.done:,} of {status.total:,}" if status.total else "")
 
 
-def _phases(status: Status, config: RunConfig) -> list[dict[str, Any]]:
+def _phases(run: Run) -> list[dict[str, Any]]:
+    status, config = run.status, run.config
+    labels = _LABELS | {"base_model": _start_name(run).capitalize()}
     left_out = set() if config.eval_episodes else {"baselines", "base_model", "evaluate"}
-    left_out |= set() if config.warm_start_steps else {"warm_start"}
     order = list(_LABELS)
     reached = len(order) if status.state == "finished" else order.index(status.phase) if status.phase else -1
+    is_ahead = reached < order.index("warm_start") and "warm_start" not in status.completed
+    if not (run.warm_start(-1) or run.took_adapter or (is_ahead and config.warm_start_steps)):
+        left_out.add("warm_start")
     phases = []
     for index, key in enumerate(order):
         if index == reached:
@@ -202,5 +207,5 @@ def _phases(status: Status, config: RunConfig) -> list[dict[str, Any]]:
         else:
             share = float(index < reached or key in status.completed)
         if key not in left_out or index == reached:
-            phases.append({"key": key, "label": _LABELS[key], "share": share, "now": index == reached})
+            phases.append({"key": key, "label": labels[key], "share": share, "now": index == reached})
     return phases
