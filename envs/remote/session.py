@@ -156,7 +156,7 @@ class RemoteSession(Session):
 
     def _look(self, reading: Reading | None) -> str | None:
         view = self._found.view
-        return reading and f"{view.steady(view.text(reading))} {reading.done}"
+        return f"{view.steady(view.text(reading))} {reading.done}" if reading else None
 
     def _from_another_episode(self, reading: Reading) -> bool:
         found, before = self._found, self._last

@@ -248,10 +248,17 @@ class TableEnvironment(Environment):
         names_a_class = isinstance(self.action_format, ClassChoice) and wanted != "answer"
         return f"Give the {wanted} for the text." if names_a_class else "Answer the question."
 
+    def _names_another_class(self, reply: str, answers: Sequence[str]) -> bool:
+        """Listing every class must not win. A name that is part of a right one, as in `very good`, is no rival."""
+        contains = MATCHERS["contains"]
+        return any(contains(reply, name) and not any(contains(one, name) for one in answers) for name in self.tasks)
+
     def _judged(self, record: Record, reply: Reply, scores: Scores | None) -> Step:
         """`reply` holds the answer alone, or the whole completion where there are reward functions."""
         answer = answer_in(_TAGGED, reply.text) if isinstance(self.action_format, Completion) else reply.text
         right = {name: any(MATCHERS[name](answer, one) for one in record.parsed.answers) for name in self._matchers}
+        if right.get("contains") and self.tasks_are_answers:
+            right["contains"] = not self._names_another_class(answer, record.parsed.answers)
         rewards = {**right, **dict(zip(self._functions.names, scores.rewards if scores else (), strict=True))}
         parts = {name: self._weights[name] * reward for name, reward in rewards.items() if reward is not None}
         if not parts:

@@ -245,6 +245,12 @@ def test_a_reward_that_is_no_number_is_an_error_that_names_the_function_and_the_
         env.prepare([(sessions[0], Reply("7")), (sessions[1], Reply("x"))])
 
 
+def test_listing_every_class_does_not_contain_the_answer(load):
+    env = load(TICKETS, reward="contains")
+    replies = ("It is a bug.", "billing, bug or other")
+    assert [env.open(env.problem(0, task="bug")).step(reply).reward for reply in replies] == [1, 0]
+
+
 def test_the_registry_knows_a_tables_code_and_hash_without_running_it(load, tmp_path):
     options = {"reward": "exact,rewards.py:correct"}
     before = load(SUMS, code=REWARDS, **options).source_hash
