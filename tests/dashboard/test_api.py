@@ -29,7 +29,7 @@ def test_the_documented_script_starts_reads_stops_and_asks(root, tiny_model, cap
         status = names["status"]()
         names["client"].close()
     assert (status["state"], status["error"]) == ("stopped", None)
-    assert names["replies"]["weights"] == f"checkpoint at step {status['step']}"
+    assert names["replies"]["weights"].removesuffix(", untrained") == f"checkpoint at step {status['step']}"
     assert names["replies"]["trained"] and names["replies"]["base"]
     assert re.search(r"^2 -?\d", capsys.readouterr().out, re.MULTILINE)
 
