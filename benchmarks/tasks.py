@@ -5,6 +5,7 @@ is measured from the base model.
 """
 
 import random
+from typing import ClassVar
 
 
 def _choice(field, values):
@@ -21,7 +22,7 @@ def _step(observation, reward, done):
 class Wards:
     instructions = "Send each patient to a ward."
     max_turns, constant, best = 8, 0.25, 1.0
-    WARDS = {"cough": "east", "rash": "north", "sprain": "west", "fever": "south"}
+    WARDS: ClassVar = {"cough": "east", "rash": "north", "sprain": "west", "fever": "south"}
     action_schema = _choice("ward", sorted(WARDS.values()))
 
     def reset(self, seed):
@@ -103,7 +104,7 @@ class Corridor:
 
     instructions = "Follow the signs out of the building."
     max_turns, constant, best = 3, 1 / 8, 1.0
-    SIGNS = {"moon": "left", "boat": "right", "tree": "right", "bell": "left"}
+    SIGNS: ClassVar = {"moon": "left", "boat": "right", "tree": "right", "bell": "left"}
     action_schema = _choice("turn", ["left", "right"])
 
     def reset(self, seed):
@@ -124,7 +125,7 @@ class Keys:
 
     instructions = "Open the box that holds the key. You may ask the porter first."
     max_turns, constant, best = 3, 1 / 3, 1.0
-    HINTS = {"red": "It is the colour of blood.", "green": "Think of grass.", "blue": "Look at the sky."}
+    HINTS: ClassVar = {"red": "It is the colour of blood.", "green": "Think of grass.", "blue": "Look at the sky."}
     action_schema = _choice("move", ["ask", "red", "green", "blue"])
 
     def reset(self, seed):
@@ -188,7 +189,7 @@ class Kitchen:
 
     instructions = "Serve each customer a dish."
     max_turns, constant, best = 6, 5 / 3, 5.0
-    LIKES = {"sailor": "pie", "farmer": "soup", "doctor": "rice"}
+    LIKES: ClassVar = {"sailor": "pie", "farmer": "soup", "doctor": "rice"}
     action_schema = _choice("dish", sorted(LIKES.values()))
 
     def reset(self, seed):
@@ -209,7 +210,9 @@ class Kitchen:
 
 def note(seed):
     pick = random.Random(seed).choice
-    who = pick(["My landlord", "Our coach", "A neighbour", "The new manager", "My sister", "The library", "Our dentist"])
+    who = pick(
+        ["My landlord", "Our coach", "A neighbour", "The new manager", "My sister", "The library", "Our dentist"]
+    )
     what = pick(
         [
             "moved the meeting to",
@@ -236,6 +239,7 @@ class Brief:
     """Paid for being near 50 characters long."""
 
     instructions = "Sum up the note."
+    invalid_reward = -2.0
     max_turns, constant, best = 1, None, 0.0
 
     def reset(self, seed):

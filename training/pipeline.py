@@ -24,31 +24,35 @@ from training.config.resolve import changed, resolve
 from training.job import Job
 from training.job.base_model import score_base_model
 from training.job.baselines import score_baselines
-from training.job.budget import Budget
+from training.job.budget import Allowance, Budget
 from training.job.survey import survey
 from training.job.testing import allowance_for_test, score, scored_count, share_for_test, write_report
+from training.job.trial import trial
 from training.job.validation import Validator
 from training.machine import footprint
 from training.policy import loading
 from training.policy.adapter_files import holds_adapter
 from training.policy.engine import Engine
 from training.publish.tracking import tracking
-from training.rl import trainer
-from training.rl.sizing import fit_groups
+from training.rl import recipe, trainer
 from training.runs import RunWriter
+from training.runs.inputs import own_copy
 from training.runs.records import Phase
-from training.warm_start.choosing import first_weights, own_copy
+from training.warm_start import checkpoint
+from training.warm_start.choosing import first_weights
 from training.warm_start.phase import WORTH_A_TRIAL, warm_start
-from training.warm_start.signal import warn_if_no_signal
 from training.workers.ranks import Ranks
 
 _log = logging.getLogger(__name__)
 
-_BASELINES, _BASE_TEST, _TEST, _FURTHER_TEST = 0.015, 0.025, 0.055, 0.025
+_BASELINES, _EARLIER_TEST, _TEST, _FURTHER_TEST = 0.015, 0.035, 0.055, 0.025
 """Shares of the whole budget."""
 _WARM_START = 0.7
 """Of what is left for training. It leaves GRPO more than a quarter."""
 _FIRST_BASELINE_EPISODES = 64
+_WARM_STEPS = "steps in the warm-started weights"
+_WITH_UPDATE = 2
+"""An episode that is played and trained on costs this many times one that is only played."""
 
 
 def run(writer: RunWriter, credential: str | None = None) -> None:
@@ -116,15 +120,13 @@ class _Phases:
     def run(self) -> None:
         job, writer = self._job, self._writer
         self._phase("baselines", self._baselines)
-        self._phase("base_model", self._base_model)
         # The weights are as loaded until the first unfinished phase, which needs those that its forerunner left.
-        warm, final = job.ranks.first(
-            lambda: [writer.completed("warm_start") and self._warm.is_dir(), writer.completed("grpo")]
-        )
+        warm, final = job.ranks.first(lambda: [self._is_warm_started(), writer.completed("grpo")])
         if warm or final:
             job.take_weights(self._final if final else self._warm)
         elif job.config.from_run:
             job.take_weights(own_copy(writer.path, "from_run", job.config.from_run))
+        self._phase("base_model", self._base_model)
         self._phase("warm_start", self._warm_start)
         self._phase("grpo", self._grpo)
         self._validator.forget()
@@ -155,48 +157,82 @@ class _Phases:
 
     def _base_model(self) -> None:
         self._writer.begin("base_model")
-        score_base_model(self._job, self._survey, self._validator, _BASE_TEST)
+        score_base_model(self._job, self._survey, self._validator, _EARLIER_TEST)
+
+    def _is_warm_started(self) -> bool:
+        has_ended = self._writer.completed("warm_start") or self._job.budget.has_decided(_WARM_STEPS)
+        return has_ended and self._warm.is_dir()
 
     def _warm_start(self) -> None:
         job, config = self._job, self._job.config
-        if config.from_run:
+        if not (config.warm_start_steps or first_weights(job.env, config, self._writer.path, of_warm_start=True)):
+            return
+        if job.ranks.first(self._is_warm_started):
             self._writer.begin("warm_start")
-            self._test("baseline:earlier_run", _TEST)
-        start = (
-            self._validator.first_point("warm_start" if config.from_run else "base_model")
-            if config.eval_episodes
-            else None
-        )
-        if config.warm_start_steps or first_weights(job.env, config, self._writer.path, of_warm_start=True):
+        else:
+            start = self._validator.first_point("base_model") if config.eval_episodes else None
             # Its last validation point and its test come after its allowance.
-            its_own = self._validator.share_for_a_point() + self._share_for_a_test() * bool(config.steps)
-            keeping = self._share_for_the_end() + its_own
+            its_own = self._validator.share_for_a_point() + share_for_test(job, _EARLIER_TEST) * bool(config.steps)
+            keeping = self._share_for_the_end() + its_own * bool(config.eval_episodes)
             share = _WARM_START if config.steps else 1.0
             allowance = job.budget.rest("warm start", share, keeping, warm_start_seconds(config))
-            if warm_start(job, self._survey, self._validator, allowance, start):
+            steps = warm_start(job, self._survey, self._validator, allowance, start)
+            if steps is not None:
                 job.ranks.first(lambda: job.engine.policy.save(self._warm))
                 # An earlier attempt's episodes are dropped, since a server may have led it to other weights.
                 self._writer.rewind("warm_start_model")
-                self._test("warm_start_model", _TEST if config.steps else _BASE_TEST)
-        if config.steps >= WORTH_A_TRIAL and not config.minutes:
-            warn_if_no_signal(job)
+            self._writer.ended_on(job.budget.decide(_WARM_STEPS, lambda: steps or 0), 0)
+        checkpoint.remove(job)
+        if job.ranks.first(self._is_warm_started):
+            self._test("warm_start_model", _EARLIER_TEST)
 
     def _grpo(self) -> None:
-        job, config = self._job, self._job.config
-        if config.steps:
-            left = 60 * (config.train_minutes or math.inf) - job.ranks.first(self._writer.run.training_seconds)[0]
-            allowance = job.budget.rest("grpo", 1.0, self._share_for_the_end(), left)
-            if fit_groups(job, self._survey, allowance, self._validator.seconds_an_episode()):
-                trainer.train(job, allowance, self._validator)
+        job, writer, budget = self._job, self._writer, self._job.budget
+        warm_steps = budget.decide(_WARM_STEPS, lambda: writer.run.steps_taken.warm_start_steps)
+        steps = 0
+        if job.config.steps:
+            writer.begin("grpo")
+            left = 60 * (job.config.train_minutes or math.inf) - job.ranks.first(writer.run.training_seconds)[0]
+            allowance = budget.rest("grpo", 1.0, self._share_for_the_end(), left)
+            if self._size_steps(allowance):
+                warm = job.config.from_run is not None or job.ranks.first(self._is_warm_started)
+                steps, kept = trainer.train(job, allowance, self._validator, recipe.settle(job, warm))
+                if kept and not kept.label.startswith("GRPO"):
+                    warm_steps, steps = kept.step, 0
+                elif kept:
+                    steps = kept.step
+        writer.ended_on(warm_steps, steps)
         job.ranks.first(lambda: job.engine.policy.save(self._final))
+
+    def _size_steps(self, allowance: Allowance) -> bool:
+        """False, with a notice, if not even one step would fit."""
+        job, seconds = self._job, self._validator.seconds_an_episode()
+        if job.config.steps >= WORTH_A_TRIAL or job.config.fit_to_minutes:
+            weights = "the warm start" if job.ranks.first(self._is_warm_started) else "the start"
+            tried = trial(job, self._survey, weights, seconds)
+            if job.config.fit_to_minutes:
+                recipe.fit_step(job, self._survey, tried, allowance)
+            if tried.groups >= 4 and not tried.promising:
+                job.writer.notice(
+                    "no_signal",
+                    f"In {tried.groups} trial groups no episode did better than another, so GRPO will probably learn "
+                    "little. Stop, and try more warm_start_steps, another warm_start (expert, search, explore, a "
+                    "teacher, an earlier run's adapter, or sft or dpo on a file), an easier level, or a larger model.",
+                )
+        episodes = job.config.groups * job.config.group_size
+        if job.config.minutes and allowance.share_of(seconds, self._survey.requests) * episodes * _WITH_UPDATE > 1:
+            job.writer.notice(
+                "no_grpo",
+                f"GRPO took no step: the budget had no room left for {episodes} episodes. Raise minutes or "
+                "max_requests, or lower max_turns.",
+            )
+            return False
+        return True
 
     def _evaluate(self) -> None:
         job, config = self._job, self._job.config
         self._writer.begin("evaluate")
-        # Under a time limit, as many problems as the warm-started model had, so that every one makes a pair.
-        paired = config.fit_to_minutes and config.steps and scored_count(job, "warm_start_model")
-        share = _TEST * (1.5 if paired else 1) * self._share_for_a_test() / share_for_test(job, _TEST)
-        self._test("trained_model", share, paired or None)
+        self._test("trained_model", _TEST * self._share_for_a_test() / share_for_test(job, _TEST))
         count = scored_count(job, "trained_model")
         if config.fit_to_minutes and count:
             score_baselines(job, self._survey, "at last", _BASELINES, count)
@@ -218,11 +254,7 @@ class _Phases:
         job = self._job
         further = share_for_test(job, _FURTHER_TEST) * len(job.env.test_sets)
         the_rest = (_BASELINES + further) * bool(job.config.eval_episodes)
-        test = self._share_for_a_test()
-        if job.config.fit_to_minutes and job.ranks.first(lambda: self._writer.completed("warm_start")):
-            # The last test has the warm start's problems, which may be too few to need its whole share.
-            test = min(test, 1.3 * scored_count(job, "warm_start_model") * self._share_for_an_episode()) or test
-        return test + self._validator.share_for_a_point() + the_rest
+        return self._share_for_a_test() + self._validator.share_for_a_point() + the_rest
 
 
 def _push(writer: RunWriter, repo: str) -> None:

@@ -12,11 +12,20 @@ from envs import registry
 from training.config.names import name_settings
 from training.config.settings import RunConfig, validate
 
-_EVERY_PRESET = {"max_requests": 15_000, "keep_best": True}
-"""A free tunnel allows 20,000 requests a month."""
+_EVERY_PRESET = {
+    "max_requests": 15_000,  # A free tunnel allows 20,000 a month.
+    "keep_best": True,
+    "credit": "auto",
+    "scale_rewards": "run",
+    "lr_schedule": "late",
+    "exploration": None,
+    "max_grad_norm": None,
+    "flat_retries": 2,
+    "save_every": 20,
+}
 
 PRESETS: Mapping[str, Mapping[str, Any]] = {
-    "quick": {**_EVERY_PRESET, "steps": 60, "groups": 4, "group_size": 4, "momentum": 0.5, "curriculum_wait": 20},
+    "quick": {**_EVERY_PRESET, "steps": 60, "groups": 4, "group_size": 4, "learning_rate": None, "curriculum_wait": 20},
     "gpu": {
         **_EVERY_PRESET,
         "model": "Qwen/Qwen2.5-Coder-1.5B-Instruct",
@@ -26,7 +35,6 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
         "warm_start_steps": 30,
         "warm_start_learning_rate": 2e-4,
         "eval_episodes": 256,
-        "save_every": 20,
         "token_budget": 2048,
     },
 }
@@ -36,8 +44,7 @@ _BY_LEVEL = ("max_turns", "max_new_tokens")
 _COUNTS = ("steps", "warm_start_steps")
 _SIZES = ("groups", "group_size", "eval_episodes")
 _QUICK_MINUTES = 10.0
-MAX_KL = 0.02
-_BY_THE_CLOCK: Mapping[str, Any] = {"steps": 1000, "warm_start_steps": 1000, "max_kl": MAX_KL}
+_BY_THE_CLOCK: Mapping[str, Any] = {"steps": 1000, "warm_start_steps": 1000}
 """For `quick` under `minutes`. The counts are upper limits that the clock comes well before."""
 _FITTED: Mapping[str, Any] = {"fit_to_minutes": True, "eval_episodes": 4000}
 

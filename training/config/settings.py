@@ -1,6 +1,7 @@
 """RunConfig: the one model behind the form, the flags, config files and the saved run.
 
-The defaults here are those of no preset in particular. `training.config.presets` lays a preset over them.
+The defaults here are what a stored run gets for a setting that its release did not have. `training.config.presets` lays
+a preset over them.
 """
 
 from __future__ import annotations
@@ -59,19 +60,33 @@ class RunConfig(BaseModel):
     )
     groups: int = _setting(2, "Problems a step", ge=1, le=4096)
     group_size: int = _setting(8, "Episodes a problem. GRPO compares them, so it needs at least 2", ge=2, le=1024)
-    learning_rate: float = _setting(1e-4, "GRPO's peak learning rate", gt=0, le=1)
-    lr_schedule: Literal["constant", "linear", "cosine"] = _setting("linear", "How that rate decays")
-    momentum: float = _setting(0.9, "Adam's first beta in GRPO. A short run does better with less", ge=0, lt=1)
+    credit: Literal["auto", "turn", "episode"] = _setting(
+        "episode", "turn: each turn has its own advantage. episode: plain GRPO. auto: turn"
+    )
+    learning_rate: float | None = _setting(
+        1e-4, "GRPO's peak learning rate. Default: by the model's width, and lower after a warm start", gt=0, le=1
+    )
+    lr_schedule: Literal["constant", "linear", "cosine", "late"] = _setting(
+        "linear", "How that rate decays. late: only over the last third"
+    )
+    momentum: float = _setting(0.9, "Adam's first beta in GRPO", ge=0, lt=1)
+    exploration: float | None = _setting(
+        0.0, "Weight of the entropy bonus and the push away from a constant. Default: none after a warm start", ge=0
+    )
     beta: float = _setting(0.0, "Weight of the KL term, measured from the warm-started model", ge=0)
     epsilon: float = _setting(0.2, "Clipping range of the probability ratio", gt=0)
     iterations: int = _setting(1, "Updates from each batch of episodes. Clipping acts from the second", ge=1, le=16)
     loss_type: Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo"] = _setting("dapo", "TRL's loss type")
-    scale_rewards: Literal["group", "batch", "none"] = _setting("group", "Which spread divides the advantages")
-    max_grad_norm: float = _setting(1.0, "Gradients are clipped to this norm", gt=0)
+    scale_rewards: Literal["run", "group", "batch", "none"] = _setting(
+        "group", "Which spread divides the advantages. run: a running one"
+    )
+    max_grad_norm: float | None = _setting(
+        1.0, "Gradients are clipped to this norm. Default: 1 in the warm start, and 4 in GRPO", gt=0
+    )
     max_kl: float | None = _setting(
         None, "A GRPO update that moves the policy further, per reply, is scaled down", gt=0
     )
-    keep_best: bool = _setting(False, "Go back to earlier weights where they were clearly better on validation")
+    keep_best: bool = _setting(False, "End on earlier weights if they scored higher on validation")
 
     task: str | None = _setting(None, "One task only. Default: all")
     levels: tuple[int, ...] | None = _setting(None, "Levels to train and test on. Default: the preset's choice")

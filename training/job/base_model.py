@@ -22,7 +22,10 @@ _SLOW_TOKENS = 20_000
 
 
 def score_base_model(job: Job, found: Survey, validator: Validator, share: float) -> None:
-    """Gives it a test with this share of the budget, and the first point of the validation curve."""
+    """Gives it a test with this share of the budget, and the first point of the validation curve.
+
+    In a run that goes on from another, the weights are that run's, and are scored under its name.
+    """
     _warn_of_a_long_wait(job)
     allowance = job.budget.share("base model", share + validation.SHARE)
     count = found.episodes_in(allowance, written_tokens=_WRITING * (job.config.max_new_tokens or 0))
@@ -30,8 +33,9 @@ def score_base_model(job: Job, found: Survey, validator: Validator, share: float
         advice = "Raise minutes or max_requests, or lower max_turns."
         job.writer.notice("no_validation", f"Episodes cost too much for a validation curve to fit the budget. {advice}")
     is_brief = list_actions(job.env.action_format, job.config.fixed_fields) is not None
-    if is_brief or count >= _ONE_BATCH or not validator.affordable:
-        score(job, found, "base_model", allowance_for_test(job, "base_model", share))
+    if job.config.from_run or is_brief or count >= _ONE_BATCH or not validator.affordable:
+        key = "baseline:earlier_run" if job.config.from_run else "base_model"
+        score(job, found, key, allowance_for_test(job, key, share))
         validator.first_point("base_model")
     elif not validator.has_first_point("base_model"):
         # What costs time is the number of forward calls, so the batch is not made small unless the server is slow.

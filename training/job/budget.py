@@ -11,7 +11,7 @@ import json
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from envs.core import Environment
@@ -45,6 +45,8 @@ class Allowance:
     seconds: float
     first_request: int
     requests: float
+    assured: bool = False
+    """Whether it keeps its time even in a run that is late."""
 
     @property
     def limited(self) -> bool:
@@ -131,10 +133,13 @@ class Budget:
         start, first_request, *limits = self.decide_now(name, choose) if limited else choose()
         return Allowance(self, name, start, limits[0] or math.inf, first_request, limits[1] or math.inf)
 
-    def share(self, name: str, share: float) -> Allowance:
-        """This share of the whole budget, or what is left. A late measurement still gets half of its time."""
-        seconds = min(share * self.seconds, max(self.seconds - self.spent, share * self.seconds / 2))
-        return self.allow(name, seconds, min(share * self.max_requests, self.max_requests - self.requests))
+    def share(self, name: str, share: float, assured: bool = False) -> Allowance:
+        """This share of the whole budget, or what is left. A late measurement still gets half of its time, or all."""
+        seconds = min(
+            share * self.seconds, max(self.seconds - self.spent, share * self.seconds / (1 if assured else 2))
+        )
+        requests = min(share * self.max_requests, self.max_requests - self.requests)
+        return replace(self.allow(name, seconds, requests), assured=assured)
 
     def share_here(self, share: float) -> Allowance:
         """An allowance that is not recorded, for work on one rank whose result is."""
@@ -145,9 +150,10 @@ class Budget:
         seconds = share * (self.seconds * (1 - keeping) - self.spent)
         return self.allow(name, min(seconds, most_seconds), share * (self.max_requests * (1 - keeping) - self.requests))
 
-    @property
-    def overdrawn(self) -> bool:
-        return self.spent > self.seconds * (1 + 4 * _MARGIN) or self.requests >= self.max_requests
+    def cuts(self, allowance: Allowance) -> bool:
+        """Whether the whole budget is so overdrawn that work under this allowance must end."""
+        is_late = self.spent > self.seconds * (1 + 4 * _MARGIN) and not allowance.assured
+        return is_late or self.requests >= self.max_requests
 
     def _set_clock(self, spent: float) -> None:
         self._zero = time.monotonic() - spent

@@ -59,7 +59,7 @@ class Job:
     def check(self) -> None:
         """Raises if the run was asked to stop, or if work under `within` has gone on for too long."""
         self.writer.raise_if_stopped()
-        if self._deadlines and (self.budget.overdrawn or any(part.used > most for part, most in self._deadlines)):
+        if any(self.budget.cuts(part) or part.used > most for part, most in self._deadlines):
             raise OutOfTime("The time or the requests for this phase ran out.")
 
     @contextmanager

@@ -10,7 +10,7 @@ from training import report
 from training.job.budget import Allowance
 from training.job.job import Entry, Job
 from training.job.survey import Survey
-from training.report.model import phase_label
+from training.report.model import TRAINED, phase_label
 from training.rollout.problems import evaluation_problems
 
 _MOST_TURNS = 20_000
@@ -30,7 +30,7 @@ def share_for_test(job: Job, share: float) -> float:
 
 
 def allowance_for_test(job: Job, name: str, share: float) -> Allowance:
-    return job.budget.share(f"test of {name}", share_for_test(job, share))
+    return job.budget.share(f"test of {name}", share_for_test(job, share), assured=name == TRAINED)
 
 
 def scored_count(job: Job, key: str) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Literal
 
 from envs.core import Episode
@@ -26,8 +26,6 @@ Phase = Literal["base_model", "warm_start", "grpo"]
 SHARE = 0.017
 """Of the whole budget, for each point."""
 _LEAST, _ENOUGH, _PROBLEMS, _MOST_PROBLEMS = 2, 16, 24, 1000
-_CLEARLY = 1.5
-"""Standard errors. The best of several noisy points is probably lucky, so a close call goes to the latest weights."""
 _LATEST_FIRST = ("warm_start", "base_model")
 _MASTERED = 0.95
 _COUNT = "validation problems"
@@ -49,15 +47,16 @@ class Point:
     def mastered(self) -> bool:
         return len(self.rewards) >= _PROBLEMS and (self.fix_rate or 0) >= _MASTERED
 
-    def lead_over(self, other: Point) -> tuple[float, float]:
-        """The mean difference over the problems that both have scored, and its standard error."""
-        pairs = zip(self.rewards, other.rewards, strict=False)
-        gaps = [ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None]
-        return (fmean(gaps), stdev(gaps) / len(gaps) ** 0.5) if len(gaps) > 1 else (0.0, 0.0)
+    @property
+    def step(self) -> int:
+        """Within its phase."""
+        return 0 if self.label == START else int(self.label.rpartition(" ")[2])
 
-    def clearly_beats(self, other: Point) -> bool:
-        lead, error = self.lead_over(other)
-        return lead > _CLEARLY * error + 1e-9
+    def beats(self, later: Point) -> bool:
+        """Whether it scored higher. Where the two played unequally many problems, also on those that both played."""
+        pairs = zip(self.rewards, later.rewards, strict=False)
+        gaps = [ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None]
+        return sum(gaps) > 1e-9 and (self.reward or 0.0) > (later.reward or 0.0)
 
 
 class Validator:
@@ -134,7 +133,7 @@ class Validator:
         job.writer.add_validation(row)
         labels = {"warm_start": f"warm-start step {step}", "grpo": f"GRPO step {step}"}
         point = Point(labels[phase] if step else START, [episode.reward for episode in episodes], row.fix_rate)
-        if (best := self.best()) is None or point.lead_over(best)[0] >= 0:
+        if (best := self.best()) is None or not best.beats(point):
             self._save(point)
         return point
 
@@ -143,9 +142,9 @@ class Validator:
         return Point(**stored) if stored else None
 
     def settle(self, latest: Point | None, quietly: bool = False) -> Point | None:
-        """Goes back to the best weights if they clearly beat the `latest`. Gives the point of the weights now held."""
+        """Goes back to the best weights if they beat the `latest`. Gives the point of the weights now held."""
         job, best = self._job, self.best()
-        if best and latest and best.clearly_beats(latest):
+        if best and latest and best.beats(latest):
             job.take_weights(self._folder)
             if not quietly:
                 job.writer.notice(
@@ -154,8 +153,6 @@ class Validator:
                     f"{latest.reward:.3g} at {latest.label}.",
                 )
             return best
-        if latest and best != latest:
-            self._save(latest)
         return latest
 
     def start_from(self, point: Point | None) -> None:

@@ -13,7 +13,7 @@ from itertools import pairwise
 from envs.actions import ActionFormat, narrowed
 from envs.attempt import clip
 from envs.core import Episode, Reply, Transcript, key_of
-from envs.tokens import Tokens
+from envs.tokens import Choice, Tokens
 from training.config import RunConfig
 from training.policy.decoding import Cursor, Decoding
 from training.policy.engine import Engine
@@ -116,9 +116,20 @@ class ModelAgent:
 def token_rows(episode: Episode) -> list[Tokens]:
     """The sequences that a model sampled in an episode: one, and one more each time that its window started again."""
     sampled = [turn.reply.tokens for turn in episode.turns if turn.reply.tokens]
+    return [earlier for earlier, later in pairwise(sampled) if not _goes_on(earlier, later)] + sampled[-1:]
 
-    def goes_on(earlier: Tokens, later: Tokens) -> bool:
-        extends = len(later.ids) > len(earlier.ids) and later.ids[: len(earlier.ids)] == earlier.ids
-        return extends and later.choices[: len(earlier.choices)] == earlier.choices
 
-    return [earlier for earlier, later in pairwise(sampled) if not goes_on(earlier, later)] + sampled[-1:]
+def reply_choices(episode: Episode) -> list[tuple[Choice, ...]]:
+    """For each turn, the choices that a model made in it. Put end to end, they are those of `token_rows`."""
+    found, earlier = [], None
+    for turn in episode.turns:
+        tokens = turn.reply.tokens
+        inherited = len(earlier.choices) if earlier and tokens and _goes_on(earlier, tokens) else 0
+        found.append(tokens.choices[inherited:] if tokens else ())
+        earlier = tokens or earlier
+    return found
+
+
+def _goes_on(earlier: Tokens, later: Tokens) -> bool:
+    extends = len(later.ids) > len(earlier.ids) and later.ids[: len(earlier.ids)] == earlier.ids
+    return extends and later.choices[: len(earlier.choices)] == earlier.choices

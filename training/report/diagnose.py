@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import fmean, median, variance
 
 from training.config import RunConfig
 from training.report.model import Collapse, read_results
@@ -24,6 +24,8 @@ _WINDOW = 10
 _SHORT_WINDOW = 5
 _TREND_STEPS = 20
 _NO_HEARTBEAT_SECONDS = 30
+_LEAST_MOVE, _MOST_MOVE = 3e-4, 1.0
+"""KL divergences, for each reply, between the policies before and after an update."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ def _collapsed(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
         "collapsed",
         "The policy has collapsed to one reply.",
         f"In each of the last {steps} steps, every reply was the same.",
-        "Lower learning_rate, raise temperature, or set beta to about 0.02.",
+        "Raise exploration, or lower learning_rate.",
     )
 
 
@@ -160,6 +162,76 @@ def _reward_without_fixes(rows: Sequence[StepRow], config: RunConfig) -> Diagnos
         f"Reward rose by {reward:.2f}, and the fix rate moved by {fixes * 100:+.0f} points.",
         "See which reward part grew and read the best episodes; then lower that part in env_options or in the "
         "environment, or raise beta.",
+    )
+
+
+def _is_stalled(rows: Sequence[StepRow]) -> bool:
+    """Reward is not rising, though groups have something to compare and there is room to do better."""
+    recent = rows[-_TREND_STEPS:]
+    flat, fix_rate = (fmean(_recent(recent, name, len(recent)) or [0]) for name in ("flat_groups", "fix_rate"))
+    return flat < 0.75 and fix_rate < 0.9 and _rise(rows, "reward")[1] < 2
+
+
+def _moves(rows: Sequence[StepRow]) -> list[float]:
+    """The KL divergence of each measured update that had a gradient."""
+    return [row.update_kl for row in rows if row.update_kl is not None and row.grad_norm]
+
+
+def _barely_moving(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    moves = _moves(rows)
+    if len(moves) < 2 or max(moves) > _LEAST_MOVE or not _is_stalled(rows):
+        return None
+    is_held = config.max_kl is not None and config.max_kl < 2 * _LEAST_MOVE
+    rate = f" from {config.learning_rate:g}" if config.learning_rate else ""
+    return Diagnosis(
+        "barely_moving",
+        "The updates are too small to change the policy.",
+        f"The largest moved it by a KL of {max(moves):.1e} a reply, where a run that learns has about 0.01 or more.",
+        "Raise max_kl." if is_held else f"Raise learning_rate{rate}, or set it to auto.",
+    )
+
+
+def _overshooting(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    moves = _moves(rows)[-5:]
+    if len(moves) < 2 or median(moves) < _MOST_MOVE or not _is_stalled(rows):
+        return None
+    return Diagnosis(
+        "overshooting",
+        "Each update replaces the policy, so that nothing builds up.",
+        f"Recent updates moved it by a KL of about {median(moves):.2g} a reply, and reward is not rising.",
+        "Lower learning_rate to a tenth, or set max_kl to 0.05.",
+    )
+
+
+def _wandering(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    """For a flat curve that no other rule explains."""
+    moves, others = _moves(rows), (rule for rule in _EPISODE_RULES if rule is not _wandering)
+    if len(rows) < 3 * _TREND_STEPS or not moves or not _is_stalled(rows) or _rise(rows, "reward")[1] > 1:
+        return None
+    if len({row.level for row in rows}) > 1 or any(rule(rows, config) for rule in others):
+        return None
+    unseen = " If it must remember earlier turns, set history to all." if config.history == 0 else ""
+    return Diagnosis(
+        "wandering",
+        "The policy moves, but reward does not rise: the advantages are mostly noise, or it can do no better.",
+        f"Over {len(rows)} steps reward changed by {_rise(rows, 'reward')[0]:+.2g}.",
+        f"Raise group_size and minutes, or use a larger model.{unseen}",
+    )
+
+
+def _never_solved(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | None:
+    rates: dict[str, list[float]] = {}
+    for row in rows[-5 * _TREND_STEPS :]:
+        for kind, rate in row.solved.items():
+            rates.setdefault(kind, []).append(rate)
+    never = sorted(kind for kind, own in rates.items() if len(own) >= _WINDOW and not any(own))
+    if not never or not any(map(any, rates.values())):
+        return None
+    return Diagnosis(
+        "never_solved",
+        "Some kinds of problem are never solved, so GRPO has no success there to learn from.",
+        f"No episode was fixed on: {'; '.join(never)}.",
+        "Raise warm_start_steps, or leave them out with task or levels.",
     )
 
 
@@ -213,6 +285,10 @@ _EPISODE_RULES: tuple[Callable[[Sequence[StepRow], RunConfig], Diagnosis | None]
     _reward_without_fixes,
     _dropped_episodes,
     _slow_server,
+    _barely_moving,
+    _overshooting,
+    _never_solved,
+    _wandering,
 )
 
 
@@ -231,7 +307,7 @@ def with_collapse(found: list[Diagnosis], collapse: Collapse | None) -> list[Dia
         "collapsed",
         "The policy has collapsed to one reply, and ignores what it observes.",
         f"In its test, the trained model gave `{collapse.reply}` on {collapse.share:.0%} of {collapse.turns} turns.",
-        "Give it a warm start (search, a teacher or examples), lower learning_rate, or set beta to about 0.02. "
+        "Raise minutes or exploration, or give it a warm start (search, a teacher or examples). "
         "`gymdeck check` tells whether one action really is the best.",
     )
     return [diagnosis, *(other for other in found if other.code != diagnosis.code)]

@@ -30,7 +30,9 @@ _BARS = {
 }
 _DETAILS = {
     "level": "Level",
-    "flat_groups": "Groups with equal rewards",
+    "flat_groups": "Flat groups",
+    "update_kl": "KL between successive policies",
+    "advantage_spread": "Spread of advantages",
     "invalid_replies": "Invalid replies",
     "entropy": "Entropy",
     "kl": "KL from where GRPO began",

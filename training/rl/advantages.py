@@ -3,14 +3,15 @@
 Credit by turn goes backward through a group. A turn is credited with the rewards from there on, compared with the other
 episodes that were in the same state. What its action is seen to have caused is then taken out of what earlier turns are
 credited with. So a reward paid at once goes to its own turn alone, and one that no later action explains goes back
-undiscounted to whichever turn does. What is taken out averages to nothing in each state, so this removes noise and
-changes no optimum, where a discount would.
+undiscounted to whichever turn does. What is taken out sums to nothing in each state, so this removes noise without
+favouring early rewards, as a discount would.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -28,13 +29,21 @@ class Move(NamedTuple):
 
 
 Trajectory = Sequence[Move]
+"""An episode of at least one turn."""
 
 
 def by_episode(group: Sequence[Trajectory]) -> list[list[float]]:
-    """Plain GRPO: every turn gets its episode's return, less the group's mean."""
+    """Plain GRPO: every turn gets its episode's return, less the mean of the episodes that started as it did.
+
+    On a server that cannot repeat a start there may be none, and the whole group's mean is then the best there is.
+    """
     returns = [sum(move.reward for move in moves) for moves in group]
-    gaps = [[own - fmean(returns)] * len(moves) for own, moves in zip(returns, group, strict=True)]
-    return _without_rounding(gaps, group)
+    advantages: list[list[float]] = [[] for _ in group]
+    for peers in _split(range(len(group)), [moves[0].state for moves in group]):
+        baseline = fmean([returns[index] for index in peers] if len(peers) > 1 else returns)
+        for index in peers:
+            advantages[index] = [returns[index] - baseline] * len(group[index])
+    return _without_rounding(advantages, group)
 
 
 def by_turn(group: Sequence[Trajectory]) -> list[list[float]]:
@@ -45,26 +54,25 @@ def by_turn(group: Sequence[Trajectory]) -> list[list[float]]:
         playing = {index: moves[turn] for index, moves in enumerate(group) if turn < len(moves)}
         for index, move in playing.items():
             credit[index] += move.reward
-        for index in playing:
-            advantages[index][turn] = credit[index] - _baseline(index, turn, group, credit)
-        for peers in _split(playing, lambda index: group[index][turn].state):  # noqa: B023
-            by_action = _split(peers, lambda index: group[index][turn].action)  # noqa: B023
-            effects = _effects([[credit[index] for index in alike] for alike in by_action])
-            for alike, effect in zip(by_action, effects, strict=True):
+        states = _split(playing, [move.state for move in playing.values()])
+        for peers in states:
+            for index in peers:
+                # With no peer, it is compared with all who reached this turn, or else with how the others ended.
+                others = [credit[other] for other in (peers if len(peers) > 1 else playing) if other != index]
+                others = others or [moves[-1].reward for other, moves in enumerate(group) if other != index]
+                advantages[index][turn] = credit[index] - fmean(others) if others else 0.0
+        for peers in states:
+            actions = _split(peers, [playing[index].action for index in peers])
+            effects = _effects([[credit[index] for index in alike] for alike in actions])
+            for alike, effect in zip(actions, effects, strict=True):
                 for index in alike:
                     credit[index] -= effect
     return _without_rounding(advantages, group)
 
 
-def _baseline(own: int, turn: int, group: Sequence[Trajectory], credit: Sequence[float]) -> float:
-    """The mean credit of the other episodes in the same state, or else of all those that reached this turn."""
-    others = [index for index, moves in enumerate(group) if index != own and turn < len(moves)]
-    peers = [index for index in others if group[index][turn].state == group[own][turn].state]
-    if peers or others:
-        return fmean(credit[index] for index in peers or others)
-    # It outlasted all the others, so it is compared with how they ended.
-    endings = [moves[-1].reward for index, moves in enumerate(group) if index != own and moves]
-    return fmean(endings) if endings else credit[own]
+def spread(advantages: Iterable[Sequence[float]]) -> float:
+    """The root mean square, over the turns of these episodes."""
+    return math.sqrt(fmean([value**2 for turns in advantages for value in turns] or [0.0]))
 
 
 def _effects(samples: Sequence[Sequence[float]]) -> list[float]:
@@ -79,10 +87,10 @@ def _effects(samples: Sequence[Sequence[float]]) -> list[float]:
     return [trust * (mean - overall) for mean in means]
 
 
-def _split(indices: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+def _split(indices: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
     parts: dict[Hashable, list[int]] = defaultdict(list)
-    for index in indices:
-        parts[key(index)].append(index)
+    for index, key in zip(indices, keys, strict=True):
+        parts[key].append(index)
     return list(parts.values())
 
 

@@ -14,8 +14,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 from envs.errors import GymdeckError
 from training.job import Job
 from training.rl.collector import Batch, Collector
+from training.rl.movement import Movement
 from training.rl.pacing import Pacing
-from training.rl.trust_region import TrustRegion
 from training.runs.records import StepRow
 
 _log = logging.getLogger(__name__)
@@ -52,14 +52,25 @@ class GradientGuard(TrainerCallback):
             )
 
 
+class OnlyTrain(TrainerCallback):
+    """Freezes all weights but one. It does so at every step, because loading a checkpoint thaws them."""
+
+    def __init__(self, job: Job, trained: torch.Tensor) -> None:
+        self._frozen = [parameter for parameter in job.engine.policy.trainable if parameter is not trained]
+
+    def on_step_begin(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
+        for parameter in self._frozen:
+            parameter.requires_grad_(False)
+
+
 class StepLog(TrainerCallback):
     """Writes each step's row and episodes, and adds the row's figures to what the trackers get."""
 
     def __init__(
-        self, job: Job, collector: Collector, guard: GradientGuard, pacing: Pacing, trust: TrustRegion
+        self, job: Job, collector: Collector, guard: GradientGuard, pacing: Pacing, movement: Movement
     ) -> None:
         self._job, self._collector, self._guard = job, collector, guard
-        self._pacing, self._trust = pacing, trust
+        self._pacing, self._movement = pacing, movement
         self._started = 0.0
 
     def on_step_begin(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
@@ -71,7 +82,6 @@ class StepLog(TrainerCallback):
         step, seconds = state.global_step, time.perf_counter() - self._started
         writer, batch = self._job.writer, self._collector.batch
         level, success_average = self._collector.curriculum.standing(step)
-        rate = logs.get("learning_rate") if self._pacing.rate is None else self._pacing.rate
         row = StepRow(
             step=step,
             loss=logs["loss"],
@@ -82,7 +92,8 @@ class StepLog(TrainerCallback):
             kl=logs.get("kl"),
             grad_norm=logs.get("grad_norm"),
             skipped=self._guard.bad_steps > 0,
-            learning_rate=rate and rate * self._trust.applied,
+            learning_rate=self._pacing.rate * self._movement.applied,
+            **self._movement.figures,
             **batch.figures,
         )
         numbered = [(number, episode) for number, group in enumerate(batch.groups) for episode in group]
@@ -100,18 +111,19 @@ class Checkpoints(TrainerCallback):
     """Says when TRL saves, and adds what an exact resume needs beside TRL's own state."""
 
     def __init__(
-        self, job: Job, collector: Collector, guard: GradientGuard, trust: TrustRegion, resumed: Path | None
+        self, job: Job, collector: Collector, guard: GradientGuard, movement: Movement, resumed: Path | None
     ) -> None:
-        self._job, self._curriculum, self._guard, self._trust = job, collector.curriculum, guard, trust
+        self._job, self._collector, self._guard, self._movement = job, collector, guard, movement
         self._state = json.loads((resumed / _STATE_FILE).read_text()) if resumed else None
+        if self._state:
+            collector.restore(self._state)
+            movement.scale = self._state.get("rate_scale", 1.0)
         self.saved_step: int | None = None
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
         self._job.engine.weights_changed()
         self._job.engine.restore(self._state["engine"] if self._state else None)
         if self._state:
-            self._curriculum.restore(self._state["curriculum"])
-            self._trust.scale = self._state.get("rate_scale", 1.0)
             self.saved_step = state.global_step
         self._remember()
 
@@ -132,7 +144,7 @@ class Checkpoints(TrainerCallback):
     def _remember(self) -> None:
         """Keeps the state between two steps, because a stop can come in the middle of the next."""
         self._state = {
-            "curriculum": self._curriculum.state(),
+            **self._collector.state(),
             "engine": self._job.engine.state(),
-            "rate_scale": self._trust.scale,
+            "rate_scale": self._movement.scale,
         }

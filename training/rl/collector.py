@@ -1,25 +1,29 @@
-"""Plays the groups of one GRPO step, on problems that the curriculum draws."""
+"""The first half of a GRPO step: play groups on the curriculum's problems, and give each token an advantage."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from itertools import zip_longest
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import Any
 
-from envs.core import key_of
+from envs.core import Episode, key_of
 from envs.errors import GymdeckError
 from envs.tokens import Tokens
 from training.job import Job, without_tokens
-from training.policy.agent import token_rows
-from training.policy.window import shared_length
+from training.policy.agent import reply_choices, token_rows
+from training.rl import exploration
+from training.rl.advantages import spread
+from training.rl.credit import Credit, Scale, credit_of, is_flat
 from training.rl.trl_bridge import Rollout
 from training.rollout.curriculum import Curriculum
-from training.rollout.groups import Group, comparable_rewards, figures, is_flat, mean
+from training.rollout.groups import Group, figures, mean
 
 _MAX_LOST_STEPS = 3
-_SAMPLE_TOKENS = 500
+_MOST_KINDS = 32
+"""With more tasks and levels than this, a fix rate for each would be unreadable."""
 
 
 @dataclass
@@ -38,88 +42,124 @@ class Collector:
         self._job, self._config = job, job.config
         self._agent = job.agent()
         self._lost_steps = 0
+        self._scale, self._habit = Scale(), exploration.Habit()
         self.curriculum = Curriculum(job.env, job.config)
+        self.flat_streak = 0
+        """The groups in a row that had nothing to compare."""
         self.batch = Batch()
-        self.sample: tuple[list[Tokens], float] = [], 0.0
-        """Some of this rank's latest rows, by which an update's size is judged, and the replies in them."""
+        self.episodes: list[Episode] = []
+        """This rank's latest, with their tokens."""
+        self._own: dict[int, Group] = {}
 
-    def collect(self, step: int) -> list[Rollout]:
-        """This rank's episodes for the step."""
-        job, repeatable = self._job, self._job.env.repeatable
-        started, sampled_before = time.perf_counter(), self._agent.seconds
-        slots = range(self._config.groups)
-        own: dict[int, Group] = {}
-
-        def play(draws: list[tuple[int, int]]) -> list[Group]:
-            """Each rank plays the slots that are its own. All ranks see every group."""
-            mine = [(slot, redraw) for slot, redraw in draws if slot in job.ranks.share(slots)]
-
-            def work() -> list[Group]:
-                own.update(zip([slot for slot, _ in mine], self._play(step, mine), strict=True))
-                return [[without_tokens(episode) for episode in own[slot]] for slot, _ in mine]
-
-            return [group for groups in job.ranks.each(work) for group in groups]
-
-        first = play([(slot, 0) for slot in slots])
+    def collect(self, step: int, progress: float) -> list[Rollout]:
+        """This rank's episodes for the step. `progress` is the share of GRPO that is over."""
+        config, started, sampled_before = self._config, time.perf_counter(), self._agent.seconds
+        first = self._play(step, [(slot, 0) for slot in range(config.groups)])
         self._refuse_lasting_loss(first)
-        flat = [slot for slot in slots if is_flat(first[slot], repeatable)]
-        played = [episode for group in own.values() for episode in group if episode.turns]
-        choices = [[choice for row in token_rows(episode) for choice in row.choices] for episode in played]
-        replacements: list[Group] = []
-        while flat := flat[: self._config.flat_retries - len(replacements)]:
-            fresh = play([(slot, len(replacements) + 1) for slot in flat])
-            replacements += fresh
-            flat = [slot for slot, group in zip(flat, fresh, strict=True) if is_flat(group, repeatable)]
+        credits = [credit_of(group, config) for group in first]
+        row = self._figures(first, credits)
+        replacements = self._replace_flat(step, credits)
+        self.flat_streak = self.flat_streak + len(first + replacements) if all(map(is_flat, credits)) else 0
 
-        for group in first:
-            if any(episode.reward is not None for episode in group):
-                self.curriculum.record(group[0].problem.level, mean(episode.fixed for episode in group))
+        scaled = self._scale(credits, config.scale_rewards)
+        weight = exploration.weight_at(progress, config.exploration or 0.0)
+        self.episodes = [episode for group in self._own.values() for episode in group]
+        rollouts = [
+            self._rollout(episode, turns, weight, is_flat(scaled[slot]))
+            for slot, group in self._own.items()
+            for episode, turns in zip(group, scaled[slot], strict=True)
+        ]
         seconds, sampling = time.perf_counter() - started, self._agent.seconds - sampled_before
-        row = figures(first, repeatable) | {
-            "replaced_groups": len(replacements),
-            "reply_tokens": mean(map(len, choices)),
-            "entropy": mean(choice.entropy for episode in choices for choice in episode),
-            "sampling_seconds": sampling,
-            "env_seconds": seconds - sampling,
-        }
+        row |= {"replaced_groups": len(replacements), "sampling_seconds": sampling, "env_seconds": seconds - sampling}
         self.batch = Batch(first + replacements, row, seconds)
-        self.sample = _sample(own.values()) if self._config.max_kl else self.sample
-        rollouts = []
-        for group in own.values():
-            for episode, reward in zip(group, comparable_rewards(group, repeatable), strict=True):
-                *earlier, last = [Tokens((self._agent.chat.end_of_turn,))] if reward is None else token_rows(episode)
-                rollouts.append(Rollout(last, reward, is_flat(group, repeatable), tuple(earlier)))
         return rollouts
 
+    def state(self) -> dict[str, Any]:
+        """What an exact resume needs."""
+        return {
+            "curriculum": self.curriculum.state(),
+            "scale": asdict(self._scale),
+            "habit": dict(self._habit.shares),
+            "flat_streak": self.flat_streak,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.curriculum.restore(state["curriculum"])
+        self._scale, self._habit = Scale(**state.get("scale", {})), exploration.Habit(state.get("habit", {}))
+        self.flat_streak = state.get("flat_streak", 0)
+
     def _play(self, step: int, draws: list[tuple[int, int]]) -> list[Group]:
-        size, seed = self._config.group_size, self._config.seed
-        entries = [
-            (self.curriculum.draw(step, slot, redraw), key_of(seed, "grpo", step, slot, redraw, member))
-            for slot, redraw in draws
-            for member in range(size)
-        ]
-        episodes = self._job.play(self._agent, entries)
-        return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+        """Each rank plays the slots that are its own. All ranks get every group, without its tokens."""
+        job, size = self._job, self._config.group_size
+        mine = [(slot, redraw) for slot, redraw in draws if slot in job.ranks.share(range(self._config.groups))]
+
+        def work() -> list[Group]:
+            entries = [
+                (
+                    self.curriculum.draw(step, slot, redraw),
+                    key_of(self._config.seed, "grpo", step, slot, redraw, member),
+                )
+                for slot, redraw in mine
+                for member in range(size)
+            ]
+            episodes = job.play(self._agent, entries)
+            self._own |= {slot: episodes[size * place :][:size] for place, (slot, _) in enumerate(mine)}
+            return [[without_tokens(episode) for episode in self._own[slot]] for slot, _ in mine]
+
+        return [group for groups in job.ranks.each(work) for group in groups]
+
+    def _replace_flat(self, step: int, credits: list[Credit]) -> list[Group]:
+        """Plays fresh problems in the slots of flat groups, and puts their credit there."""
+        played: list[Group] = []
+        while flat := [slot for slot, credit in enumerate(credits) if is_flat(credit)][
+            : self._config.flat_retries - len(played)
+        ]:
+            fresh = self._play(step, [(slot, len(played) + 1) for slot in flat])
+            played += fresh
+            for slot, group in zip(flat, fresh, strict=True):
+                credits[slot] = credit_of(group, self._config)
+        return played
+
+    def _rollout(self, episode: Episode, turns: Sequence[float], weight: float, flat: bool) -> Rollout:
+        if not turns:
+            return Rollout(Tokens((self._agent.chat.end_of_turn,)), None)
+        advantages: list[float] = []
+        for turn, choices, advantage in zip(episode.turns, reply_choices(episode), turns, strict=True):
+            advantage += weight * exploration.push(choices, self._habit.shares.get(turn.reply.text, 0.0))
+            # A flat group gets no bonus, so that it costs no backward pass.
+            advantages += [advantage + weight * (not flat) * bonus for bonus in exploration.entropy_bonus(choices)]
+        *earlier, last = token_rows(episode)
+        return Rollout(last, episode.reward, advantages, tuple(earlier))
+
+    def _figures(self, groups: list[Group], credits: list[Credit]) -> dict[str, Any]:
+        """Counts a step's first draws, which alone are a fair sample of the policy."""
+        for group in groups:
+            if any(episode.reward is not None for episode in group):
+                self.curriculum.record(group[0].problem.level, mean(episode.fixed for episode in group))
+        self._habit.add([episode for group in groups for episode in group])
+        played = [episode for group in self._own.values() for episode in group if episode.turns]
+        choices = [[choice for reply in reply_choices(episode) for choice in reply] for episode in played]
+        return figures(groups, list(map(is_flat, credits))) | {
+            "reply_tokens": mean(map(len, choices)),
+            "entropy": mean(choice.entropy for episode in choices for choice in episode),
+            "advantage_spread": spread(turns for credit in credits for turns in credit),
+            "commonest_reply": self._habit.commonest,
+            "solved": self._solved(groups),
+        }
+
+    def _solved(self, groups: list[Group]) -> dict[str, float]:
+        env, levels = self._job.env, self._config.levels or ()
+        if not 1 < len(env.tasks) * len(levels) <= _MOST_KINDS:
+            return {}
+        outcomes: dict[str, list[bool]] = defaultdict(list)
+        for episode in (episode for group in groups for episode in group if episode.fixed is not None):
+            problem = episode.problem
+            words = [problem.task] * (len(env.tasks) > 1) + [f"level {problem.level}"] * (len(levels) > 1)
+            outcomes[", ".join(words)].append(bool(episode.fixed))
+        return {kind: fmean(fixed) for kind, fixed in outcomes.items()}
 
     def _refuse_lasting_loss(self, groups: list[Group]) -> None:
         lost = all(episode.reward is None for group in groups for episode in group)
         self._lost_steps = self._lost_steps + 1 if lost else 0
         if self._lost_steps >= _MAX_LOST_STEPS:
             raise GymdeckError(f"No episode could be scored for {self._lost_steps} steps. {groups[0][0].error}")
-
-
-def _sample(groups: Iterable[Group]) -> tuple[list[Tokens], float]:
-    """A few distinct rows from all the groups, and about how many replies they hold."""
-    episodes = [episode for members in zip(*groups, strict=True) for episode in members if episode.turns]
-    by_episode = [
-        [(row, len(episode.turns) / len(rows)) for row in rows] for episode in episodes if (rows := token_rows(episode))
-    ]
-    sample: dict[tuple[int, ...], tuple[Tokens, float]] = {}
-    tokens = 0
-    for row, replies in (pair for column in zip_longest(*by_episode) for pair in column if pair):
-        if row.choices and row.ids not in sample:
-            shared = max((shared_length([row.ids, ids]) for ids in sample), default=len(row.ids) // 2)
-            sample[row.ids], tokens = (row, replies), tokens + len(row.ids) - shared
-            if tokens > _SAMPLE_TOKENS:
-                break
-    return [row for row, _ in sample.values()], sum(replies for _, replies in sample.values())

@@ -11,18 +11,20 @@ from envs.errors import GymdeckError
 from training.config import RunConfig
 from training.job import Job
 from training.job.budget import Allowance, OutOfTime
-from training.job.validation import Validator
+from training.job.validation import Point, Validator
 from training.policy.loading import Policy
-from training.rl.callbacks import Checkpoints, Diverged, GradientGuard, StepLog
+from training.rl.callbacks import Checkpoints, Diverged, GradientGuard, OnlyTrain, StepLog
 from training.rl.collector import Collector
-from training.rl.fitted_top import adapt_to_top_fit
+from training.rl.movement import Movement
 from training.rl.pacing import Pacing
+from training.rl.recipe import Recipe
 from training.rl.trl_bridge import EngineTrainer, Rollout
-from training.rl.trust_region import TrustRegion
 from training.runs import Stopped
 
 _OVERRUN = 1.15
 """A step whose episodes outlast the allowance by this much is abandoned, and GRPO ends."""
+_MAX_GRAD_NORM = 4.0
+"""Few steps reach it. Clipping every step would make a rare large loss weigh no more than a small win."""
 
 
 def grpo_arguments(config: RunConfig, policy: Policy, folder: Path, processes: int = 1) -> GRPOConfig:
@@ -33,16 +35,14 @@ def grpo_arguments(config: RunConfig, policy: Policy, folder: Path, processes: i
         num_generations=config.group_size,
         per_device_train_batch_size=config.groups // processes * config.group_size,
         num_iterations=config.iterations,
-        learning_rate=config.learning_rate,
-        lr_scheduler_type=config.lr_schedule,
-        # Adam's first steps move every weight by the full rate, on the evidence of one batch.
-        warmup_steps=min(config.steps // 12, 10),
+        learning_rate=config.learning_rate or 0.0,  # It is blank only in a rehearsal.
+        lr_scheduler_type="constant",  # Pacing sets each step's rate, since the clock may be what ends the run.
         adam_beta1=config.momentum,
-        max_grad_norm=config.max_grad_norm,
+        adam_beta2=0.99,
+        max_grad_norm=config.max_grad_norm or _MAX_GRAD_NORM,
         beta=config.beta,
         epsilon=config.epsilon,
         loss_type=config.loss_type,
-        scale_rewards=config.scale_rewards,
         temperature=config.temperature,
         max_completion_length=(config.max_new_tokens or 1) * (config.max_turns or 1),
         use_cpu=policy.device.type == "cpu",
@@ -62,44 +62,47 @@ def grpo_arguments(config: RunConfig, policy: Policy, folder: Path, processes: i
     )
 
 
-def train(job: Job, allowance: Allowance, validator: Validator) -> None:
-    """Runs GRPO from the last complete checkpoint, if there is one, and leaves the best weights in the model."""
+def train(job: Job, allowance: Allowance, validator: Validator, recipe: Recipe) -> tuple[int, Point | None]:
+    """Runs GRPO from the last complete checkpoint, if there is one, and leaves the best weights in the model.
+
+    Gives the steps taken, and the validation point of those weights if they have one.
+    """
     writer, config = job.writer, job.config
     step, resumed = job.ranks.first(lambda: next(reversed(writer.run.checkpoints.items()), (0, None)))
-    pacing = Pacing(job, allowance, validator)
+    collector, guard = Collector(job), GradientGuard(job)
+    pacing, movement = Pacing(job, allowance, validator, collector), Movement(job, collector, recipe.max_kl)
+    checkpoints = Checkpoints(job, collector, guard, movement, resumed)
     writer.rewind("grpo", step)
     is_over = pacing.is_over(step)
     writer.begin("grpo", pacing.projected_steps if step or not allowance.limited else None, step)
+
+    def collect(step: int) -> list[Rollout]:
+        with job.within(allowance, _OVERRUN):
+            return collector.collect(step, pacing.progress)
+
     if is_over and resumed:
         job.take_weights(resumed)
     else:
-        step = _take_steps(job, pacing, allowance, resumed)
-    if step:
-        writer.rewind_validation("grpo", step - 1)
-        validator.settle(validator.measure("grpo", step))
+        arguments = grpo_arguments(config, job.engine.policy, writer.path / "checkpoints", job.ranks.count)
+        trainer = EngineTrainer(job.engine, arguments, collect)
+        narrowing = [] if recipe.only is None else [OnlyTrain(job, recipe.only)]
+        # These come after TRL's own flow, and before the trackers, to whose log StepLog adds figures.
+        log = StepLog(job, collector, guard, pacing, movement)
+        trainer.callback_handler.callbacks[1:1] = [*narrowing, pacing, log, guard, movement, checkpoints]
+        trainer.remove_callback(PrinterCallback)
+        step = _take_steps(trainer, checkpoints, resumed)
     if step < config.steps and not config.fit_to_minutes and (config.train_minutes or allowance.used > 0.8):
         limits = {"train_minutes": config.train_minutes, "minutes": config.minutes, "max_requests": job.env.metered}
         limit = " or ".join(name for name, is_set in limits.items() if is_set)
         writer.notice("cut_short", f"GRPO ended after {step:,} of {config.steps:,} steps. For more, raise {limit}.")
+    if not step:
+        return 0, None
+    writer.rewind_validation("grpo", step - 1)
+    return step, validator.settle(validator.measure("grpo", step))
 
 
-def _take_steps(job: Job, pacing: Pacing, allowance: Allowance, resumed: Path | None) -> int:
+def _take_steps(trainer: EngineTrainer, checkpoints: Checkpoints, resumed: Path | None) -> int:
     """Gives the last step that was taken."""
-    narrowing = adapt_to_top_fit(job)
-    collector, guard = Collector(job), GradientGuard(job)
-    trust = TrustRegion(job, collector)
-    checkpoints = Checkpoints(job, collector, guard, trust, resumed)
-    arguments = grpo_arguments(job.config, job.engine.policy, job.writer.path / "checkpoints", job.ranks.count)
-
-    def collect(step: int) -> list[Rollout]:
-        with job.within(allowance, _OVERRUN):
-            return collector.collect(step)
-
-    trainer = EngineTrainer(job.engine, arguments, collect)
-    # These come after TRL's own flow, and before the trackers, to whose log StepLog adds figures.
-    ours = [*narrowing, pacing, StepLog(job, collector, guard, pacing, trust), guard, trust, checkpoints]
-    trainer.callback_handler.callbacks[1:1] = ours
-    trainer.remove_callback(PrinterCallback)
     try:
         trainer.train(resume_from_checkpoint=str(resumed) if resumed else None)
     except Diverged:

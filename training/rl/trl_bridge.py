@@ -1,8 +1,8 @@
 """GRPOTrainer, with its tokens scored by our engine. The only file that touches TRL's private names.
 
-The loss, the advantages, the optimiser, checkpoints and logging are TRL's. A step is one micro-batch. TRL is handed
-log-probabilities as leaves (the sampler's own, which saves a forward pass), its loss gives their gradients, and
-those are backpropagated pack by pack. Calling its loss once a pack instead would change some losses' normalisers,
+The loss, the optimiser, checkpoints and logging are TRL's, and the advantages are ours. A step is one micro-batch. TRL
+is handed log-probabilities as leaves (the sampler's own, which saves a forward pass), its loss gives their gradients,
+and those are backpropagated pack by pack. Calling its loss once a pack instead would change some losses' normalisers,
 and hang ranks that have unequal numbers of packs.
 """
 
@@ -32,8 +32,8 @@ class Rollout:
 
     tokens: Tokens
     reward: float | None
-    flat: bool
-    """Its group's rewards are equal. TRL's rounding would give it an advantage of up to 1e-3; it gets none."""
+    advantages: Sequence[float] = ()
+    """For each choice of each row."""
     earlier: tuple[Tokens, ...] = ()
     """Where the episode outgrew its window, the sequences before `tokens`."""
 
@@ -127,9 +127,11 @@ class EngineTrainer(GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         batch = super()._generate_and_score_completions(inputs)
-        flat = torch.tensor([rollout.flat for rollout in self._rollouts], device=batch["advantages"].device)
+        advantages = torch.zeros(batch["completion_ids"].shape)
+        for own, rollout in zip(advantages, self._rollouts, strict=True):
+            own[rollout.columns] = torch.tensor(rollout.advantages, dtype=own.dtype)
         # TRL shuffles the rows, and these numbers with them.
-        return {**batch, "advantages": batch["advantages"].masked_fill(flat, 0), "row": torch.arange(len(flat))}
+        return {**batch, "advantages": advantages.to(batch["advantages"].device), "row": torch.arange(len(advantages))}
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         self._order = inputs["row"].tolist()

@@ -69,20 +69,15 @@ def comparable_rewards(group: Group, repeatable: bool = True) -> list[float | No
     return rewards
 
 
-def is_flat(group: Group, repeatable: bool = True) -> bool:
-    """Whether all rewards are equal, so that no episode has an advantage."""
-    return len(set(comparable_rewards(group, repeatable)) - {None}) < 2
-
-
-def figures(groups: Sequence[Group], repeatable: bool = True) -> dict[str, Any]:
-    """The fields of a StepRow that come from its episodes."""
+def figures(groups: Sequence[Group], flats: Sequence[bool]) -> dict[str, Any]:
+    """The fields of a StepRow that come from its episodes. `flats` says which groups had no advantage."""
     episodes = [episode for group in groups for episode in group]
     scored = [episode for episode in episodes if episode.reward is not None]
     turns = [turn for episode in scored for turn in episode.turns]
     parts = [episode.parts for episode in scored]
     outcomes = [
-        (is_flat(group, repeatable), mean(episode.fixed for episode in group))
-        for group in groups
+        (flat, mean(episode.fixed for episode in group))
+        for group, flat in zip(groups, flats, strict=True)
         if any(episode.reward is not None for episode in group)
     ]
     known = [(flat, success) for flat, success in outcomes if success is not None]

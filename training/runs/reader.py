@@ -265,6 +265,8 @@ class Run:
         file = weights / trained.ADAPTER_WEIGHTS
         if self._unchanged.setdefault(file, files.Cached(file, is_unchanged)).get():
             return Trained()
+        if weights.name == files.WARM_START_CHECKPOINT:
+            return _read_trained(weights / files.ENDED_ON) or self.steps_taken
         found = self._ended_on.get() or trained.from_notice(self.steps_taken, self.notices.get("kept_best", ""))
         steps = found.grpo_steps if grpo_step is None else grpo_step
         idle = trained.had_no_gradient(self.steps()[:steps])

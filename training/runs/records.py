@@ -31,7 +31,7 @@ class StepRow(_Row):
     level: int | None = None
     success_average: float | None = None
     flat_groups: float | None = None
-    """The share of groups whose rewards were all equal, and so taught nothing."""
+    """The share of groups in which no turn had an advantage, and which so taught nothing."""
     all_failing: float | None = None
     """The share of groups that were flat with no episode fixed."""
     all_succeeding: float | None = None
@@ -50,6 +50,17 @@ class StepRow(_Row):
     reply_tokens: float | None = None
     entropy: float | None = None
     kl: float | None = None
+    """From the reference model, under `beta`."""
+    update_kl: float | None = None
+    """For each reply, between the policies before and after this update. It is measured on some steps only."""
+    clipped: float | None = None
+    """The share of tokens whose probability this update moved by more than `epsilon`."""
+    advantage_spread: float | None = None
+    """The advantages' root mean square, in units of reward."""
+    commonest_reply: float | None = None
+    """The running share of the reply that is given most."""
+    solved: dict[str, float] = {}
+    """The fix rate of each task and level that the step met, where there are several."""
     grad_norm: float | None = None
     skipped: bool = False
     """The gradient was not finite, and was not applied."""

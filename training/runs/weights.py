@@ -16,7 +16,7 @@ from training.runs.trained import Outcome, Trained, outcome_of
 class SavedWeights:
     run: Run
     folder: Path
-    stage: Literal["final", "checkpoint", "warm_start"]
+    stage: Literal["final", "checkpoint", "warm_start", "mid_warm_start"]
     step: int | None = None
     """The GRPO step of a checkpoint."""
 
@@ -31,7 +31,11 @@ class SavedWeights:
 
     @property
     def label(self) -> str:
-        labels = {"final": "final weights", "warm_start": "after the warm start, before GRPO"}
+        labels = {
+            "final": "final weights",
+            "warm_start": "after the warm start, before GRPO",
+            "mid_warm_start": "part of the way through the warm start",
+        }
         label, held, taken = labels.get(self.stage, f"checkpoint at step {self.step}"), self.held, self.run.steps_taken
         if not held.changed:
             return f"{label}, {self.outcome}"
@@ -46,8 +50,10 @@ def find_weights(run: Run) -> SavedWeights | None:
         return SavedWeights(run, adapter, "final")
     if saved := run.checkpoints:
         return SavedWeights(run, saved[max(saved)], "checkpoint", max(saved))
-    if "warm_start" in run.status.completed and any((run.path / "warm_start").glob("*.safetensors")):
+    if any((run.path / "warm_start").glob("*.safetensors")):
         return SavedWeights(run, run.path / "warm_start", "warm_start")
+    if any((run.path / files.WARM_START_CHECKPOINT).glob("*.safetensors")):
+        return SavedWeights(run, run.path / files.WARM_START_CHECKPOINT, "mid_warm_start")
     return None
 
 

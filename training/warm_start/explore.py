@@ -84,8 +84,8 @@ class Explorer:
         self._model = job.agent()
         self._listed = list_actions(job.env.action_format, job.config.fixed_fields) is not None
         self._sweep = Sweep(job.env.action_format, job.config.fixed_fields)
-        self._best: dict[str, Episode] = {}
-        """By start, so that on a server with few problems the search goes on from where it got to."""
+        self.best: dict[str, tuple[str, ...]] = {}
+        """The best replies by start, so that on a server with few problems the search goes on from where it got to."""
 
     def best_of(self, problems: Sequence[Problem], step: int) -> list[Episode]:
         """For each problem where something did better than something else, the best episode."""
@@ -135,8 +135,8 @@ class Explorer:
                 }
                 follow("swept", swept, wins_ties=True)
             # Equal starts can hide different problems, so an earlier best has to earn its reward again.
-            earlier = {index: self._best.get(best.start.observation) for index, best in leaders.items()}
-            again = {index: [best.transcript.replies] for index, best in earlier.items() if best}
+            earlier = {index: self.best.get(best.start.observation) for index, best in leaders.items()}
+            again = {index: [replies] for index, replies in earlier.items() if replies}
             follow("again", again, wins_ties=True)
         for round_, count in enumerate(effort * _VARIATIONS if env.repeatable else ()):
             draws = [(index, key) for index, key in keys(round_, count) if tried[index]]
@@ -146,8 +146,9 @@ class Explorer:
             }
             play(_Scripts(scripts), draws)
         winners = [best for group in tried if group and (best := self._winner(group))]
-        self._best |= {best.start.observation: best for best in winners}
-        self._best = dict(list(self._best.items())[-_REMEMBERED_STARTS:])
+        self.best |= {best.start.observation: best.transcript.replies for best in winners}
+        for start in list(self.best)[:-_REMEMBERED_STARTS]:
+            del self.best[start]
         return winners
 
     def _winner(self, group: list[Episode]) -> Episode | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from envs.core import Episode, Problem, Reply, Step, Transcript, Turn
@@ -35,6 +35,8 @@ class Teacher:
     """The steps after which the lessons come round again. None if there are always new ones."""
     complete: bool = False
     """Whether one pass covers every state that the student will meet, so that there is nothing to generalise to."""
+    memory: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """What it carries from one step to the next, which a checkpoint keeps."""
 
 
 def lessons_of(episode: Episode, history: int | None, corrections: Sequence[str | None] | None = None) -> list[Lesson]:

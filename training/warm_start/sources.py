@@ -78,7 +78,7 @@ def exploring_teacher(job: Job, cheap: bool) -> Teacher:
         best = explorer.best_of(training_problems(job, step), step)
         return [lesson for episode in best for lesson in lessons_of(episode, job.config.history)]
 
-    return Teacher(lessons)
+    return Teacher(lessons, memory=explorer.best)
 
 
 def file_teacher(job: Job, source: str, path: Path) -> Teacher:

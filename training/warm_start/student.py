@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from typing import Any
 
 from training.job import Job
 from training.job.validation import Point, Validator
@@ -27,11 +28,18 @@ class Student:
         """The validation point of the weights as they are, if they have one."""
         self._last_row = time.perf_counter()
 
+    def state(self) -> dict[str, Any]:
+        return {"step": self.step, "fitted": self.fitted, "point": self.point and vars(self.point)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.step, self.fitted, self.trained = state["step"], state["fitted"], True
+        self.point = state["point"] and Point(**state["point"])
+
     def stepped(self, loss: float | None, validate: bool, method: str = "imitation", total: int | None = None) -> None:
         """Records a step. Its seconds run from the row before, and so hold a teacher's own work too."""
+        self.point = self.validator.measure("warm_start", self.step + 1) if validate and self.trained else None
         self.step += 1
         row = WarmStartRow(step=self.step, source=self.source, method=method, loss=loss, seconds=0.0)
-        self.point = self.validator.measure("warm_start", self.step) if validate and self.trained else None
         if self.point:
             row.validation_reward, row.validation_fix_rate = self.point.reward, self.point.fix_rate
         row.seconds, self._last_row = time.perf_counter() - self._last_row, time.perf_counter()

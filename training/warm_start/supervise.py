@@ -5,8 +5,9 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,13 +19,14 @@ from training.config.presets import non_default_settings
 from training.job.budget import Allowance, OutOfTime
 from training.policy.window import shared_length
 from training.rollout.groups import mean
-from training.warm_start import whitening
+from training.runs import Stopped
+from training.warm_start import checkpoint, whitening
 from training.warm_start.lessons import Teacher
 from training.warm_start.student import Student
 
 _DPO_BETA = 0.1
 _MAX_BAD_GRADIENTS = 16
-_VALIDATE_AT = (0.35, 0.7, 1.0)
+_VALIDATE_AT = (0.5, 1.0)
 _WORTH_A_CURVE = 10
 _MOST_PASSES = 4
 """Under a time limit, a finite set of examples is gone through at most this many times."""
@@ -49,9 +51,29 @@ class _Gradient(NamedTuple):
 _Objective = Callable[[int, list[Tokens], list[float]], _Gradient]
 
 
-def supervise(student: Student, teacher: Teacher, allowance: Allowance, token_seconds: float) -> None:
-    """Trains the whole adapter on the teacher's lessons, until the steps, the allowance or the gains run out."""
-    job, config, first = student.job, student.job.config, student.step
+@dataclass
+class _Progress:
+    first: int
+    """The steps that a top fit took before imitation."""
+    step: int = 0
+    done: float = 0.0
+    """How far the phase is, by its steps or by its allowance."""
+    loss: float | None = None
+    validates: bool = False
+    own: dict[str, Any] = field(default_factory=dict)
+    """What this rank's engine and teacher remember after that step."""
+
+
+def supervise(
+    student: Student, teacher: Teacher, allowance: Allowance, token_seconds: float, saved: dict[str, Any] | None = None
+) -> None:
+    """Trains the whole adapter on the teacher's lessons, until the steps or the allowance run out, or all is solved.
+
+    An interruption leaves a checkpoint, and with that as `saved` the same weights are reached.
+    """
+    job, config = student.job, student.job.config
+    at = _Progress(**saved["progress"]) if saved else _Progress(student.step)
+    first = at.first
     steps = config.warm_start_steps - first
     if config.minutes and teacher.steps_a_pass:
         steps = min(steps, max(_MOST_PASSES * teacher.steps_a_pass, 2 * _WORTH_A_CURVE))
@@ -69,28 +91,47 @@ def supervise(student: Student, teacher: Teacher, allowance: Allowance, token_se
     rounds = config.minutes and job.writer.run.asked.precision == "auto" and _is_short_on_a_cpu(student)
     peak = config.warm_start_learning_rate * (_RATE_AFTER_FIT if student.fitted else 1.0)
     marks = _VALIDATE_AT[student.fitted :] if steps >= _WORTH_A_CURVE else _VALIDATE_AT[-1:]
-    done, stalls, step = 0.0, 0, 0
+    if saved:
+        checkpoint.take_weights(job)
+        update.restore(saved["update"])
+        job.engine.restore(saved["own"]["engine"])
+        teacher.memory.update(saved["own"]["teacher"])
+        at.own = saved["own"]
+        allowance.reading(at.step)  # This puts the clock back to that step.
     # Episodes that outlast the allowance end the phase, and a resume must end it at the same step.
     last = job.budget.decide("imitation was cut at", int) if job.budget.has_decided("imitation was cut at") else steps
-    while done < 1 and step < last:
-        step += 1
-        # How far the phase is, by its steps or by its allowance, before this step and after it.
-        before, done = done, min(1.0, max(step / steps, allowance.reading(step) * step / max(1, step - 1)))
-        try:
-            with job.within(allowance, 1.2), job.engine.rounding() if rounds else nullcontext():
-                loss = update(step, before, peak * rate_share(before, done))
-        except OutOfTime:
-            job.budget.decide("imitation was cut at", partial(int, step - 1))
-            break
-        best = student.validator.best()
-        student.stepped(loss, any(before < mark <= done for mark in marks), total=first + round(step / done))
-        if point := student.point:
-            stalls = stalls + 1 if best and point.lead_over(best)[0] < 0 else 0
-            if config.minutes and (point.mastered or stalls > 1):
+
+    def take_step() -> None:
+        step = at.step + 1
+        done = min(1.0, max(step / steps, allowance.reading(step) * step / max(1, step - 1)))
+        with job.within(allowance, 1.2), job.engine.rounding() if rounds else nullcontext():
+            at.loss = update(step, at.done, peak * rate_share(at.done, done))
+        at.step, at.done, at.validates = step, done, any(at.done < mark <= done for mark in marks)
+        at.own = {"engine": job.engine.state(), "teacher": dict(teacher.memory)}
+
+    def record_step() -> None:
+        student.stepped(at.loss, at.validates, total=first + round(at.step / at.done))
+        if config.minutes and student.point and student.point.mastered:
+            at.done = 1.0
+
+    try:
+        if student.step < first + at.step:
+            record_step()
+        while at.done < 1 and at.step < last:
+            try:
+                take_step()
+            except OutOfTime:
+                job.budget.decide("imitation was cut at", partial(int, at.step))
                 break
+            record_step()
+        if student.trained and student.point is None:
+            student.point = student.validator.measure("warm_start", student.step)
+    except (Stopped, GymdeckError):
+        state = {"progress": vars(at) | {"own": {}}, "own": at.own, "update": update.state(), **student.state()}
+        if student.trained:
+            checkpoint.save(job, first + at.step, state if at.step else None)
+        raise
     update.optimiser.zero_grad()
-    if student.trained and student.point is None:
-        student.point = student.validator.measure("warm_start", student.step)
 
 
 def _is_short_on_a_cpu(student: Student) -> bool:
@@ -120,6 +161,26 @@ class _Update:
         self.optimiser = torch.optim.AdamW(policy.trainable, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         self._scaler = torch.amp.GradScaler(policy.device.type, 1024.0, enabled=policy.precision == "fp16")
         self._bad_steps = 0
+        self._whitenings: list[whitening.Whitening] = []
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "optimiser": self.optimiser.state_dict(),
+            "scaler": self._scaler.state_dict(),
+            "whitenings": list(map(tuple, self._whitenings)),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.optimiser.load_state_dict(state["optimiser"])
+        self._scaler.load_state_dict(state["scaler"])
+        if state["whitenings"]:
+            self._whiten([whitening.Whitening(*parts) for parts in state["whitenings"]])
+
+    def _whiten(self, whitenings: list[whitening.Whitening]) -> None:
+        engine = self._student.job.engine
+        self._whitenings, self._has_to_whiten = whitenings, False
+        whitening.step_through(self.optimiser, engine.policy, whitenings)
+        engine.weights_changed()
 
     def __call__(self, step: int, progress: float, rate: float) -> float | None:
         """Takes a step, and gives its loss. None where the teacher had nothing."""
@@ -130,7 +191,7 @@ class _Update:
             return None
         job.ranks.average_gradients(trainable)
         self._scaler.unscale_(self.optimiser)
-        finite = torch.nn.utils.clip_grad_norm_(trainable, job.config.max_grad_norm).isfinite()
+        finite = torch.nn.utils.clip_grad_norm_(trainable, job.config.max_grad_norm or 1.0).isfinite()
         self._bad_steps = 0 if finite else self._bad_steps + 1
         if self._bad_steps >= _MAX_BAD_GRADIENTS:
             raise GymdeckError("The warm start's gradients are not finite. Lower warm_start_learning_rate.")
@@ -147,9 +208,7 @@ class _Update:
         job.writer.raise_if_stopped()
         weighted = [(student.render(lesson), lesson.weight) for lesson in self._teacher.lessons(step, progress)]
         if self._has_to_whiten and (taught := [row for row, _ in weighted if row.choices]):
-            whitening.whiten(self.optimiser, job.engine.policy, taught, job.writer.raise_if_stopped)
-            job.engine.weights_changed()
-            self._has_to_whiten = False
+            self._whiten(whitening.measure(job.engine.policy, taught, job.writer.raise_if_stopped))
         if job.config.minutes and student.source != "dpo":
             weighted = _within_tokens(weighted, self._tokens, random.Random(key_of(job.config.seed, "rows", step)))
         rows = [row for row, _ in weighted]

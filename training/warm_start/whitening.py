@@ -38,6 +38,8 @@ class Whitening(NamedTuple):
     scale: float
 
     def __call__(self, rows: Tensor) -> Tensor:
+        if not len(self.directions):
+            return rows
         return self.scale * (rows - (rows @ self.directions * self.shrinkage) @ self.directions.T)
 
 
@@ -52,25 +54,38 @@ def whitening_of(samples: Tensor) -> Whitening:
 
 
 @torch.no_grad()
-def whiten(optimiser: torch.optim.Optimizer, policy: Policy, rows: Sequence[Tokens], check: Callable[[], None]) -> None:
-    """Measures the directions on `rows`, and has the optimiser use them from now on. `check` may raise to stop."""
+def measure(policy: Policy, rows: Sequence[Tokens], check: Callable[[], None]) -> list[Whitening]:
+    """For each adapter, the whitening of what it reads in `rows`. `check` may raise to stop."""
     by_input: dict[int, Whitening] = {}
-    adapters = []
+    inputs, found = _inputs(policy, rows, check), []
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        for module, seen in _inputs(policy, rows, check).items():
+        for seen in (inputs.get(module) for module in _adapted(policy)):
             check()
+            if not seen:  # The text never passes through this layer.
+                found.append(Whitening(torch.zeros(0), torch.zeros(0), 1.0))
+                continue
             if (key := seen[0].data_ptr()) not in by_input:  # Queries, keys and values read the same input.
                 by_input[key] = whitening_of(torch.cat(seen).float())
-            name = module.active_adapters[0]
-            adapters.append((module.lora_A[name].weight, module.lora_B[name].weight, by_input[key]))
-    for first, second, whitening in adapters:
+            found.append(by_input[key])
+    for (first, second), whitening in zip(_matrices(policy), found, strict=True):
         if not second.any():  # An adapter that has yet to learn also starts in the whitened coordinates.
             first.copy_(whitening(first))
-    _step_through(optimiser, adapters)
+    return found
 
 
-def _step_through(optimiser: torch.optim.Optimizer, adapters: Sequence[tuple[Tensor, Tensor, Whitening]]) -> None:
+def _adapted(policy: Policy) -> list[Any]:
+    return [module for module in policy.model.modules() if type(module) is LoraLinear and not module.lora_variant]
+
+
+def _matrices(policy: Policy) -> list[tuple[Tensor, Tensor]]:
+    named = [(module, module.active_adapters[0]) for module in _adapted(policy)]
+    return [(module.lora_A[name].weight, module.lora_B[name].weight) for module, name in named]
+
+
+def step_through(optimiser: torch.optim.Optimizer, policy: Policy, whitenings: Sequence[Whitening]) -> None:
+    """Has the optimiser take its steps in these coordinates from now on."""
+    adapters = [(*matrices, whitening) for matrices, whitening in zip(_matrices(policy), whitenings, strict=True)]
     before: list[tuple[Tensor, Tensor]] = []
 
     @torch.no_grad()
@@ -102,9 +117,8 @@ def _inputs(policy: Policy, rows: Sequence[Tokens], check: Callable[[], None]) -
         inputs[module].append(args[0][0, len(prompt) :])
 
     with ExitStack() as hooks:
-        for module in policy.model.modules():
-            if type(module) is LoraLinear and not module.lora_variant:
-                hooks.enter_context(module.register_forward_pre_hook(record))
+        for module in _adapted(policy):
+            hooks.enter_context(module.register_forward_pre_hook(record))
         for start in range(0, len(text), _AT_ONCE):
             check()
             ids = torch.tensor([prompt + text[start : start + _AT_ONCE]], device=policy.device)

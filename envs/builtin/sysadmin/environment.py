@@ -51,7 +51,6 @@ class Sysadmin(Environment):
         "steps": 20,
         "groups": 7,
         "group_size": 8,
-        "learning_rate": 4e-4,
     }
 
     name = "sysadmin"

@@ -105,11 +105,9 @@
         const training = column(run[spec.table], spec.key.replace("warm_", ""));
         const rows = spec.warm ? this.validationRows(run) : [];
         const points = rows.map((row) => [row.x, row.y]);
-        add(alone ? "validation, with its 95% interval" : run.name, index, points, { dots: true, rows, run: "validation" });
-        // Beside other runs' validation curves, the training means would only be clutter.
-        if (rows.length && !alone) return;
+        add(alone ? "validation, with its 95% interval" : run.name, index, points, { dots: true, rows, run: "validation", faint: training.length > 0 });
         const label = alone ? (spec.warm ? "training episodes" : spec.title) : spec.warm ? `${run.name} (training)` : run.name;
-        add(label, index, training, { run: spec.warm ? "training" : "", faint: rows.length > 0 });
+        add(label, index, training, { run: spec.warm ? "training" : "" });
       });
       if (spec.warm && !first.validation.count) {
         // A run of the first release has no validation curve, but may have scores from within its warm start.
@@ -136,7 +134,7 @@
       return ys.flatMap((y, row) => {
         const share = phase[row] === BASE_MODEL ? 0 : warmSteps ? step[row] / warmSteps : 1;
         const x = phase[row] === GRPO ? step[row] : width * (share - 1);
-        const name = ["Base model", `Warm start, step ${step[row]}`, `Step ${step[row]}`][phase[row]];
+        const name = [run.start, `Warm start, step ${step[row]}`, `Step ${step[row]}`][phase[row]];
         return y === null ? [] : [{ x, y, name, low: lows?.[row] ?? y, high: highs?.[row] ?? y }];
       });
     }
@@ -167,7 +165,7 @@
       const levels = marks.filter((mark) => !board.hidden.has(mark.label));
       const extent = (line) => {
         if (line.rows) return line.rows.flatMap((row) => (row.x >= from && row.x <= to ? [row.low, row.high] : []));
-        return (line.faint ? line.smoothed : line.raw).map((point) => point[1]);
+        return line.raw.map((point) => point[1]);
       };
       const ys = [...this.lines.flatMap(extent), ...levels.map((mark) => mark.value)];
       let low = ys.reduce((a, b) => Math.min(a, b), spec.percent ? 0 : Infinity);
@@ -205,7 +203,7 @@
       for (const line of [...this.lines].reverse()) {
         const colour = `c-${line.colour}`;
         line.tone = colour;
-        const look = `${colour}${line.faint ? " faint" : ""}${line.rows ? " validation" : ""}`;
+        const look = `${colour}${line.faint ? " faint" : ""}`;
         if (line.rows) {
           const edge = (end) => line.rows.map((row) => `${toX(row.x).toFixed(1)},${toY(row[end]).toFixed(1)}`);
           plot.append(make("path", { class: `interval-band ${colour}`, d: `M${[...edge("low"), ...edge("high").reverse()].join("L")}Z` }));
@@ -213,7 +211,7 @@
           plot.append(make("path", { class: `raw ${look}`, d: trace(line.raw, toX, toY) }));
         }
         plot.append(make("path", { class: `line ${look}`, d: trace(line.smoothed, toX, toY) }));
-        for (const [x, y] of line.dots ? line.smoothed : line.faint ? [] : line.smoothed.slice(-1)) {
+        for (const [x, y] of line.dots ? line.smoothed : line.smoothed.slice(-1)) {
           plot.append(make("circle", { class: colour, cx: toX(x), cy: toY(y), r: 3 }));
         }
       }
@@ -224,7 +222,8 @@
       this.brush = make("rect", { class: "brush", y: top, height: bottom - top, width: 0 });
       svg.replaceChildren(...parts, plot, this.cursor, this.brush);
 
-      const main = this.lines.find((line) => line.run !== undefined);
+      const named = this.lines.filter((line) => line.run !== undefined);
+      const main = named.reduce((best, line) => (line.points.at(-1)[0] > best.points.at(-1)[0] ? line : best), named[0]);
       const smoothed = main && main.last !== main.points.at(-1)[1] ? "smoothed " : "";
       this.latest.textContent = main && board.runs.length === 1 ? `${main.run} ${smoothed}${format(main.last, spec.percent)}`.trim() : "";
       this.drawKeys([
@@ -337,7 +336,7 @@
       if (view.runs[0]?.name !== this.runs[0]?.name) this.zoom = null;
       this.runs = view.runs.flatMap((news) => {
         const old = this.runs.find((run) => run.name === news.name);
-        const run = { name: news.name };
+        const run = { name: news.name, start: news.start };
         for (const name of TABLES) {
           const { start, mark, columns } = news[name];
           const had = (start && old?.[name]) || { count: 0, columns: {} };

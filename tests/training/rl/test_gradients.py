@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import statistics
 from pathlib import Path
 from unittest import mock
 
@@ -14,12 +15,14 @@ from transformers import TrainerCallback
 from trl import GRPOTrainer
 
 from envs.actions import JsonAction
+from envs.tokens import Tokens
 from tests import tiny
 from tests.training.parts import Chatter, gradient, play, relative_error, shake, tokens_of, trainable
 from training.config import RunConfig
-from training.policy.agent import token_rows
+from training.policy.agent import reply_choices, token_rows
 from training.policy.engine import Engine
 from training.rl import trl_bridge
+from training.rl.advantages import Move, by_episode
 from training.rl.trainer import grpo_arguments
 from training.rl.trl_bridge import EngineTrainer, Rollout, trl_rows
 
@@ -39,6 +42,23 @@ def arguments(policy, folder, **settings):
     return grpo_arguments(RunConfig(**settings), policy, folder)
 
 
+def plain_grpo(rows, rewards, size=4):
+    """Rollouts whose advantages are TRL's default ones, worked out by our own functions."""
+    rollouts = []
+    for start in range(0, len(rows), size):
+        own, earned = rows[start : start + size], rewards[start : start + size]
+        credit = by_episode([[Move("start", None, reward)] for reward in earned])
+        divisor = statistics.stdev(earned) + 1e-4
+        for (*earlier, last), reward, (advantage,) in zip(own, earned, credit, strict=True):
+            choices = sum(len(row.choices) for row in (*earlier, last))
+            rollouts.append(Rollout(last, reward, [advantage / divisor] * choices, tuple(earlier)))
+    return rollouts
+
+
+def played(episodes):
+    return plain_grpo([token_rows(episode) for episode in episodes], [episode.reward for episode in episodes])
+
+
 def drift(policy, beta):
     """Move the policy away from the reference that the trainer has just copied."""
     if beta:
@@ -56,7 +76,7 @@ def ours(model, folder, name="tree", budget=1024, noise=0.05, checkpointing=Fals
 
     def collect(step):
         episodes = play(engine, Chatter(), temperature=settings.get("temperature", 1))
-        rollouts.extend(Rollout(tokens_of(episode), episode.reward, False) for episode in episodes)
+        rollouts.extend(played(episodes))
         return rollouts
 
     trainer = EngineTrainer(engine, arguments(policy, folder, **settings), collect, callbacks=[watch])
@@ -105,8 +125,8 @@ def test_the_tree_matches_stock_trl_on_the_real_model(real_model, tmp_path, beta
     "settings",
     [
         {"loss_type": "grpo", "budget": 100},
-        {"loss_type": "bnpo", "scale_rewards": "batch", "beta": 0.2},
-        {"loss_type": "dr_grpo", "scale_rewards": "none", "temperature": 0.7},
+        {"loss_type": "bnpo", "beta": 0.2},
+        {"loss_type": "dr_grpo", "temperature": 0.7},
         {"loss_type": "cispo", "checkpointing": True},
         {"full_finetune": True, "beta": 0.2, "budget": 100},
     ],
@@ -117,7 +137,7 @@ def test_loss_options_keep_their_meaning(tiny_model, tmp_path, name, settings):
 
 
 def test_clipping_acts_on_a_second_update_as_in_stock_trl(tiny_model, tmp_path):
-    settings = {"steps": 2, "iterations": 2, "learning_rate": 1e-3, "lr_schedule": "constant"}
+    settings = {"steps": 2, "iterations": 2, "learning_rate": 1e-3}
     clipped, rollouts = ours(tiny_model, tmp_path, epsilon=0.05, **settings)
     free, _ = ours(tiny_model, tmp_path, epsilon=100, **settings)
     assert relative_error(clipped[1], free[1]) > 0.1
@@ -173,7 +193,7 @@ def one_step(engine, folder, **settings):
     """The trainer's log of a step on fresh episodes, and the rows and weights that it gave to the engine."""
 
     def collect(step):
-        return [Rollout(tokens_of(episode), episode.reward, False) for episode in play(engine, Chatter())]
+        return played(play(engine, Chatter()))
 
     trainer = EngineTrainer(engine, arguments(engine.policy, folder, **settings), collect)
     with mock.patch.object(engine, "backward", wraps=engine.backward) as backward:
@@ -197,9 +217,9 @@ def test_a_rounded_sampler_leaves_no_false_kl_and_its_tokens_are_reweighted(tiny
         torch.testing.assert_close(weight / review.importance, (weight / review.importance)[0].expand_as(weight))
 
 
-def train_on(policy, engine, folder, rewards, flat=False):
+def train_on(policy, engine, folder, rewards):
     rows = [tokens_of(episode) for episode in play(engine, Chatter(), groups=1, size=len(rewards))]
-    rollouts = [Rollout(row, reward, flat) for row, reward in zip(rows, rewards, strict=True)]
+    rollouts = plain_grpo([[row] for row in rows], rewards, len(rows))
     watch = Gradients(policy)
     args = arguments(policy, folder, groups=1, group_size=len(rewards), learning_rate=1e-3)
     before = [scores.logprobs.sum().item() for scores in engine.score(rows)]
@@ -220,16 +240,8 @@ def test_an_update_raises_the_probability_of_the_better_episode(tiny_model, tmp_
 @pytest.mark.parametrize("name", ["tree", "plain"])
 def test_a_flat_group_costs_nothing_and_gives_a_zero_gradient(tiny_model, tmp_path, name):
     policy = trainable(tiny_model)
-    changes, grad, computed = train_on(policy, Engine(policy, name), tmp_path, [0.7] * 7, flat=True)
+    changes, grad, computed = train_on(policy, Engine(policy, name), tmp_path, [0.7] * 7)
     assert (changes, grad.count_nonzero(), computed) == ([0] * 7, 0, 0)
-
-
-def test_an_unscored_episode_is_left_out_of_its_groups_baseline(tiny_model, tmp_path):
-    gradients = []
-    for rewards in ([1.0, 2.0], [1.0, 2.0, None]):
-        policy = trainable(tiny_model)
-        gradients.append(train_on(policy, Engine(policy), tmp_path, rewards)[1])
-    assert torch.cosine_similarity(*gradients, dim=0) > 0.9999
 
 
 def moved_names(source, parent):
@@ -292,29 +304,23 @@ def test_the_guard_notices_each_way_that_a_name_can_move(name, member):
     assert moved_names(f"class Bridge(GRPOTrainer):\n    {member}", GRPOTrainer) == {name}
 
 
-def test_an_episode_in_several_windows_gets_one_advantage_on_all_its_choices(tiny_model, tmp_path):
+@pytest.mark.parametrize("history", [None, 0, 1])
+def test_each_turns_tokens_get_that_turns_advantage(tiny_model, tmp_path, history):
     policy = trainable(tiny_model)
     engine, watch = Engine(policy), Gradients(policy)
-    episodes = play(engine, Chatter(), groups=1, history=0)
-    rows, rewards = (
-        [token_rows(episode) for episode in episodes],
-        torch.tensor([episode.reward for episode in episodes]),
-    )
-    advantages = (rewards - rewards.mean()) / sum(len(row.choices) for own in rows for row in own)
-    weights = [
-        torch.full((len(row.choices),), -advantage)
-        for own, advantage in zip(rows, advantages, strict=True)
-        for row in own
-    ]
-    engine.backward([row for own in rows for row in own], weights)
-    expected = gradient(policy)
-    rollouts = [
-        Rollout(own[-1], episode.reward, False, tuple(own[:-1])) for own, episode in zip(rows, episodes, strict=True)
-    ]
-    EngineTrainer(
-        engine, arguments(policy, tmp_path, groups=1, scale_rewards="none"), lambda step: rollouts, callbacks=[watch]
-    ).train()
-    assert max(map(len, rows)) > 1 and relative_error(watch.seen[0], expected) < 1e-4
+    episodes = play(engine, Chatter(), groups=1, history=history)
+    turns = [(turn, choices) for one in episodes for turn, choices in zip(one.turns, reply_choices(one), strict=True)]
+    total = sum(len(choices) for _, choices in turns)
+    # Each reply is scored alone, in the context that it was sampled in. Its reward stands in for its advantage.
+    rows = [Tokens(turn.reply.tokens.ids, choices) for turn, choices in turns]
+    engine.backward(rows, [torch.full((len(choices),), -turn.step.reward / total) for turn, choices in turns])
+    expected, rollouts = gradient(policy), []
+    for one in episodes:
+        *earlier, last = token_rows(one)
+        own = [turn.step.reward for turn, choices in zip(one.turns, reply_choices(one), strict=True) for _ in choices]
+        rollouts.append(Rollout(last, one.reward, own, tuple(earlier)))
+    EngineTrainer(engine, arguments(policy, tmp_path, groups=1), lambda step: rollouts, callbacks=[watch]).train()
+    assert len(turns) > len(episodes) and relative_error(watch.seen[0], expected) < 1e-4
 
 
 def test_the_loss_scale_starts_low_enough_not_to_throw_batches_away(tiny_model, tmp_path, monkeypatch):

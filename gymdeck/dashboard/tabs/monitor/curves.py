@@ -14,6 +14,7 @@ from gymdeck.dashboard.tabs.monitor.status import planned_steps
 from gymdeck.dashboard.visibility import Visibility
 from training.report.diagnose import LOSS_NOTE
 from training.report.model import agents_in
+from training.runs import Run
 from training.runs.records import StepRow, ValidationRow, WarmStartRow
 
 _Row = StepRow | WarmStartRow | ValidationRow
@@ -59,10 +60,15 @@ _CHARTS = (
     _Chart(
         "flat",
         "Flat groups",
-        "A group whose rewards are all equal teaches nothing.",
+        "A group in which no turn did better than another teaches nothing.",
         percent=True,
         lines=(("flat_groups", "flat"), ("all_failing", "all failing"), ("all_succeeding", "all succeeding")),
     ),
+    _Chart("solved", "Solved, by task and level", percent=True, lines="solved:"),
+    _Chart("update_kl", "Size of an update", "The KL between successive policies. Under 0.001, little is learned."),
+    _Chart("clipped", "Clipped share", "Tokens that an update moved by more than epsilon.", percent=True),
+    _Chart("advantage_spread", "Spread of advantages", "In units of reward. At zero there is nothing to learn from."),
+    _Chart("commonest_reply", "Commonest reply", "Near 100%, the agent ignores what it observes.", percent=True),
     _Chart("entropy", "Entropy", "It falls as the agent grows sure. At zero it has stopped exploring."),
     _Chart("reply_tokens", "Tokens written an episode"),
     _Chart("turns", "Turns an episode"),
@@ -85,7 +91,7 @@ _CHARTS = (
         lines=(("sampling_seconds", "sampling"), ("env_seconds", "environment"), ("update_seconds", "update")),
     ),
     _Chart("success_average", "Success average", "The curriculum changes level by this.", percent=True),
-    _Chart("kl", "KL", "Distance from the warm-started model."),
+    _Chart("kl", "KL from the start", "Distance from the model that GRPO began with."),
     _Chart("grad_norm", "Gradient norm", "Before clipping."),
     _Chart("learning_rate", "Learning rate"),
 )
@@ -146,11 +152,11 @@ def news(visibilities: Sequence[Visibility], held: Any) -> str | None:
     stale = _dig(held, "outline") != outline
     view |= {"outline": outline, "runs": []}
     for run in runs:
-        entry: dict[str, Any] = {"name": run.name}
+        entry: dict[str, Any] = {"name": run.name, "start": "Earlier run" if run.config.from_run else "Base model"}
         tables: dict[str, Sequence[_Row]] = {
             "steps": run.steps(),
             "warm": run.warm_start(),
-            "validation": run.validation(),
+            "validation": _validation(run),
         }
         for name, rows in tables.items():
             end = _dig(held, "runs", run.name, name)
@@ -159,6 +165,15 @@ def news(visibilities: Sequence[Visibility], held: Any) -> str | None:
             entry[name] = {"start": start, "mark": mark, "columns": _columns(rows[start:])}
         view["runs"].append(entry)
     return json.dumps(view, separators=(",", ":")) if stale else None
+
+
+def _validation(run: Run) -> Sequence[ValidationRow]:
+    """A stored run that went on from another may hold the base model's point, and that run's as a warm start's."""
+    rows = run.validation()
+    if not (run.config.from_run and any((row.phase, row.step) == ("warm_start", 0) for row in rows)):
+        return rows
+    later = (row for row in rows if row.phase != "base_model")
+    return [row if row.step else row.model_copy(update={"phase": "base_model"}) for row in later]
 
 
 def _dig(data: Any, *keys: str) -> Any:
@@ -194,7 +209,8 @@ def _columns(rows: Sequence[_Row]) -> dict[str, list[float | None]]:
     columns: dict[str, list[float | None]] = {}
     for index, row in enumerate(rows):
         parts = {f"part:{name}": value for name, value in row.parts.items()} if isinstance(row, StepRow) else {}
-        for key, value in (vars(row) | parts | _validation_columns(row)).items():
+        solved = {f"solved:{name}": rate for name, rate in row.solved.items()} if isinstance(row, StepRow) else {}
+        for key, value in (vars(row) | parts | solved | _validation_columns(row)).items():
             if known(value) and not isinstance(value, bool):
                 if key not in columns:
                     columns[key] = [0 if key in parts else None] * len(rows)
