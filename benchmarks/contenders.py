@@ -40,7 +40,7 @@ from training.policy.tree.decoder import Decoder
 from training.rl import trainer
 from training.rl.trl_bridge import Rollout, trl_rows
 from training.rollout.curriculum import Curriculum
-from training.rollout.groups import is_flat
+from training.rollout.groups import comparable_rewards
 from training.runs import Run, RunWriter, create
 
 _MICRO_BATCHES = (1, 2, 4, 8, 16)
@@ -181,13 +181,12 @@ def stock(
         episodes = rollout.play(env, agent, _entries(config, curriculum, len(rows)), max_turns=config.max_turns)
         waited = time.perf_counter() - started - agent.seconds
         flat = [
-            is_flat(episodes[start : start + config.group_size]) for start in range(0, len(episodes), config.group_size)
+            len(set(comparable_rewards(episodes[start : start + config.group_size]))) < 2
+            for start in range(0, len(episodes), config.group_size)
         ]
         rows[-1] |= {"sampling_seconds": agent.seconds, "env_seconds": waited, "flat_groups": sum(flat) / len(flat)}
         meter.count_episodes(episodes)
-        return trl_rows(
-            [Rollout(_tokens(episode), episode.reward, False) for episode in episodes], policy.chat().end_of_turn
-        )
+        return trl_rows([Rollout(_tokens(episode), episode.reward) for episode in episodes], policy.chat().end_of_turn)
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *args: Any, **more: Any) -> None:
@@ -230,7 +229,7 @@ def tune(setup: _Setup, meter: _Meter) -> dict[int, float]:
     config, env = setup.config, setup.env
     agent = ModelAgent(Engine(setup.policy, merge=False), config, env.prompt, env.action_format)
     episodes = rollout.play(env, agent, _entries(config, Curriculum(env, config), 1), max_turns=config.max_turns)
-    rollouts = [Rollout(_tokens(episode), episode.reward, False) for episode in episodes]
+    rollouts = [Rollout(_tokens(episode), episode.reward) for episode in episodes]
     seconds: dict[int, float] = {}
     for size in _MICRO_BATCHES:
         seconds[size] = stock(setup, meter, size, rollouts)[0]["seconds"]

@@ -1,5 +1,10 @@
-"""What the defaults learn in ten minutes, from a name, a file or a URL alone. Run it on an idle machine.
+"""What the defaults learn in minutes, from a name, a file or a URL alone. Run it on an idle machine.
 
+python -m benchmarks.learning Wards Guess Orchard Brief
+    Any class of benchmarks/tasks.py, in five minutes with no warm start. The median seed gets 90% of the way from the
+    best constant to the best policy, or for free text 80% from the base model. No seed ends at the constant.
+python -m benchmarks.learning length sentiment
+    A table of prompts with a reward function: 80% of the way, or a clear gain with replies that differ by prompt.
 python -m benchmarks.learning blackjack frozenlake taxi payments table
     Half the way from the best constant action to the best known policy, with an interval above the constant.
 python -m benchmarks.learning http://localhost:8000 --best 1.0
@@ -7,7 +12,7 @@ python -m benchmarks.learning http://localhost:8000 --best 1.0
 python -m benchmarks.learning debugger authz api-testing
     Better than `random` and the best constant, with an interval above zero.
 python -m benchmarks.learning sysadmin imitation
-    For 2 seeds and 200 test problems: 75% fixed, 80% on levels 0 and 1, and under 2% destroying something. Then the
+    For each seed and 200 test problems: 75% fixed, 80% on levels 0 and 1, and under 2% destroying something. Then the
     warm start alone, for the same time.
 python -m benchmarks.learning slow
     A server with one session, 300 ms of latency and long episodes: within 11 minutes.
@@ -26,9 +31,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
+from benchmarks import tasks
 from benchmarks.targets import judge
 from envs import registry
 from envs.core import Agent, Environment, Problem, key_of
@@ -36,13 +42,15 @@ from training import rollout
 from training.config.presets import make_config
 from training.evaluation.scoring import Request, evaluate
 from training.policy.fields import list_actions
-from training.report.model import TRAINED, WARM
+from training.report.model import BASE, TRAINED, WARM
 from training.report.statistics import paired
 from training.rollout.constant import ConstantAgent
 from training.runs import Run, remaining_seconds
 from training.workers import control
 
 _TABLE = str(Path(__file__).parent / "data" / "support.csv")
+_REWARDS = Path(__file__).with_name("rewards.py")
+_TASKS = {name: task for name, task in vars(tasks).items() if hasattr(task, "best")}
 _BEST_KNOWN = {
     "blackjack": ("gym:Blackjack-v1", -0.045),  # Basic strategy.
     "frozenlake": ("gym:FrozenLake-v1", 0.74),  # The optimal policy, within the limit of 100 steps.
@@ -128,6 +136,48 @@ def with_best_known(out: Path, name: str, spec: str, best: float | None) -> list
         return met + halfway(run, env, best)
 
 
+def share_of_the_way(run: Run, best: float, constant: float | None = None) -> float:
+    """On the run's own test, from `constant` or else from the base model."""
+    assert run.results
+    own, base = (run.results[agent]["all"] for agent in (TRAINED, BASE))
+    start = base["total_reward"] if constant is None else constant
+    share = (own["total_reward"] - start) / (best - start)
+    sizes = f"{run.config.groups} x {run.config.group_size} episodes a step, {len(run.warm_start())} warm-start steps"
+    print(
+        f"{own['total_reward']:.3f} on {own['episodes']} problems is {share:.0%} of the way from {start:.3f}; {sizes}"
+    )
+    return share
+
+
+def from_reward_alone(out: Path, name: str, seeds: Sequence[int]) -> list[bool]:
+    task, met, shares = _TASKS[name], [], []
+    for seed in seeds:
+        run, in_time = trained(out / f"{name}-{seed}", 5, env=f"{tasks.__file__}:{name}", seed=seed, minutes=5)
+        met += [in_time[0], judge("Warm-start steps", len(run.warm_start()), most=0)]
+        shares.append(share_of_the_way(run, task.best, task.constant))
+    target = 0.8 if task.constant is None else 0.9
+    return [*met, judge("Median share", median(shares), target), judge("Lowest share", min(shares), 0.1)]
+
+
+def with_a_reward_function(out: Path, name: str, seeds: Sequence[int]) -> list[bool]:
+    out.mkdir(parents=True, exist_ok=True)
+    prompts, met, shares = out / "notes.jsonl", [], []
+    notes = dict.fromkeys(map(tasks.note, range(2000)))
+    prompts.write_text("".join(json.dumps({"prompt": note}) + "\n" for note in notes))
+    for seed in seeds:
+        run, in_time = trained(
+            out / f"{name}-{seed}", env=str(prompts), env_options={"reward": f"{_REWARDS}:{name}"}, seed=seed
+        )
+        met.append(in_time[0])
+        shares.append(share_of_the_way(run, 0.0 if name == "length" else 1.0))
+        if name == "sentiment":
+            before, after = records(run, BASE), records(run, TRAINED)
+            both = min(len(before), len(after))
+            met.append(above("the base model", *([one["reward"] for one in side[:both]] for side in (before, after))))
+            met.append(judge("Distinct replies", len({one["turns"][0]["reply"] for one in after}) / len(after), 0.5))
+    return met + ([judge("Median share", median(shares), 0.8)] if name == "length" else [])
+
+
 @contextmanager
 def serving(*command: str) -> Iterator[str]:
     with subprocess.Popen([sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True) as server:
@@ -210,14 +260,18 @@ def main() -> int:
         "slow": slow,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=list(cases))
+    parser.add_argument(
+        "cases", nargs="*", default=["Wards", "Guess", "Orchard", "Brief", "length", "sentiment", *cases]
+    )
     parser.add_argument("--out", type=Path, default=Path("runs"))
     parser.add_argument(
         "--best", type=float, help="The best known reward of another environment. Default: its expert's"
     )
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1], help="For sysadmin")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="For the first two kinds, and sysadmin")
     args = parser.parse_args()
     cases["sysadmin"] = partial(sysadmin, seeds=args.seeds)
+    cases |= {name: partial(from_reward_alone, name=name, seeds=args.seeds) for name in _TASKS}
+    cases |= {name: partial(with_a_reward_function, name=name, seeds=args.seeds) for name in ("length", "sentiment")}
     met, out = list[bool](), args.out.absolute()
     for case in args.cases:
         met += (

@@ -71,7 +71,7 @@ class RunConfig(BaseModel):
     )
     momentum: float = _setting(0.9, "Adam's first beta in GRPO", ge=0, lt=1)
     exploration: float | None = _setting(
-        0.0, "Weight of the entropy bonus and the push away from a constant. Default: none after a warm start", ge=0
+        0.0, "How strongly GRPO is kept from settling early. Default: 1, and 0 after a warm start", ge=0
     )
     beta: float = _setting(0.0, "Weight of the KL term, measured from the warm-started model", ge=0)
     epsilon: float = _setting(0.2, "Clipping range of the probability ratio", gt=0)

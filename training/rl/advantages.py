@@ -29,16 +29,18 @@ class Move(NamedTuple):
 
 
 Trajectory = Sequence[Move]
-"""An episode of at least one turn."""
+"""An episode. One that is given credit has at least one turn."""
+Credit = list[list[float]]
+"""For each episode of a group, an advantage for each turn."""
 
 
-def by_episode(group: Sequence[Trajectory]) -> list[list[float]]:
+def by_episode(group: Sequence[Trajectory]) -> Credit:
     """Plain GRPO: every turn gets its episode's return, less the mean of the episodes that started as it did.
 
     On a server that cannot repeat a start there may be none, and the whole group's mean is then the best there is.
     """
     returns = [sum(move.reward for move in moves) for moves in group]
-    advantages: list[list[float]] = [[] for _ in group]
+    advantages: Credit = [[] for _ in group]
     for peers in _split(range(len(group)), [moves[0].state for moves in group]):
         baseline = fmean([returns[index] for index in peers] if len(peers) > 1 else returns)
         for index in peers:
@@ -46,7 +48,7 @@ def by_episode(group: Sequence[Trajectory]) -> list[list[float]]:
     return _without_rounding(advantages, group)
 
 
-def by_turn(group: Sequence[Trajectory]) -> list[list[float]]:
+def by_turn(group: Sequence[Trajectory]) -> Credit:
     """For episodes of one problem, an advantage for each turn of each."""
     advantages = [[0.0] * len(moves) for moves in group]
     credit = [0.0] * len(group)
@@ -94,6 +96,6 @@ def _split(indices: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
     return list(parts.values())
 
 
-def _without_rounding(advantages: list[list[float]], group: Sequence[Trajectory]) -> list[list[float]]:
+def _without_rounding(advantages: Credit, group: Sequence[Trajectory]) -> Credit:
     least = _ROUNDING * max((abs(move.reward) for moves in group for move in moves), default=0.0)
     return [[value if abs(value) > least else 0.0 for value in turns] for turns in advantages]

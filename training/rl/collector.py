@@ -15,8 +15,8 @@ from envs.tokens import Tokens
 from training.job import Job, without_tokens
 from training.policy.agent import reply_choices, token_rows
 from training.rl import exploration
-from training.rl.advantages import spread
-from training.rl.credit import Credit, Scale, credit_of, is_flat
+from training.rl.advantages import Credit, spread
+from training.rl.credit import Scale, credit_of, is_flat, trajectories_of
 from training.rl.trl_bridge import Rollout
 from training.rollout.curriculum import Curriculum
 from training.rollout.groups import Group, figures, mean
@@ -58,14 +58,16 @@ class Collector:
         self._refuse_lasting_loss(first)
         credits = [credit_of(group, config) for group in first]
         row = self._figures(first, credits)
-        replacements = self._replace_flat(step, credits)
+        groups = list(first)
+        replacements = self._replace_flat(step, groups, credits)
         self.flat_streak = self.flat_streak + len(first + replacements) if all(map(is_flat, credits)) else 0
 
         scaled = self._scale(credits, config.scale_rewards)
-        weight = exploration.weight_at(progress, config.exploration or 0.0)
+        if weight := exploration.weight_at(progress, config.exploration or 0.0):
+            scaled = exploration.explored([trajectories_of(group, config.history) for group in groups], scaled, weight)
         self.episodes = [episode for group in self._own.values() for episode in group]
         rollouts = [
-            self._rollout(episode, turns, weight, is_flat(scaled[slot]))
+            self._rollout(episode, turns, weight)
             for slot, group in self._own.items()
             for episode, turns in zip(group, scaled[slot], strict=True)
         ]
@@ -108,8 +110,8 @@ class Collector:
 
         return [group for groups in job.ranks.each(work) for group in groups]
 
-    def _replace_flat(self, step: int, credits: list[Credit]) -> list[Group]:
-        """Plays fresh problems in the slots of flat groups, and puts their credit there."""
+    def _replace_flat(self, step: int, groups: list[Group], credits: list[Credit]) -> list[Group]:
+        """Puts fresh groups, and their credit, in the slots of flat ones. Gives all that it played."""
         played: list[Group] = []
         while flat := [slot for slot, credit in enumerate(credits) if is_flat(credit)][
             : self._config.flat_retries - len(played)
@@ -117,17 +119,16 @@ class Collector:
             fresh = self._play(step, [(slot, len(played) + 1) for slot in flat])
             played += fresh
             for slot, group in zip(flat, fresh, strict=True):
-                credits[slot] = credit_of(group, self._config)
+                groups[slot], credits[slot] = group, credit_of(group, self._config)
         return played
 
-    def _rollout(self, episode: Episode, turns: Sequence[float], weight: float, flat: bool) -> Rollout:
+    def _rollout(self, episode: Episode, turns: Sequence[float], weight: float) -> Rollout:
         if not turns:
             return Rollout(Tokens((self._agent.chat.end_of_turn,)), None)
         advantages: list[float] = []
         for turn, choices, advantage in zip(episode.turns, reply_choices(episode), turns, strict=True):
-            advantage += weight * exploration.push(choices, self._habit.shares.get(turn.reply.text, 0.0))
-            # A flat group gets no bonus, so that it costs no backward pass.
-            advantages += [advantage + weight * (not flat) * bonus for bonus in exploration.entropy_bonus(choices)]
+            push = self._habit.push(turn.reply.text, sum(choice.logprob for choice in choices))
+            advantages += [advantage + weight * push] * len(choices)
         *earlier, last = token_rows(episode)
         return Rollout(last, episode.reward, advantages, tuple(earlier))
 
@@ -136,7 +137,7 @@ class Collector:
         for group in groups:
             if any(episode.reward is not None for episode in group):
                 self.curriculum.record(group[0].problem.level, mean(episode.fixed for episode in group))
-        self._habit.add([episode for group in groups for episode in group])
+        self._habit.add([turn.reply.text for group in groups for episode in group for turn in episode.turns])
         played = [episode for group in self._own.values() for episode in group if episode.turns]
         choices = [[choice for reply in reply_choices(episode) for choice in reply] for episode in played]
         return figures(groups, list(map(is_flat, credits))) | {

@@ -1,4 +1,4 @@
-"""From groups of episodes to the advantage of each turn, on the scale that the loss takes."""
+"""From a group of episodes to the advantage of each turn, and the scale on which the loss takes those."""
 
 from __future__ import annotations
 
@@ -7,27 +7,29 @@ from dataclasses import dataclass
 
 from training.config import RunConfig
 from training.policy.window import shown
-from training.rl.advantages import Move, by_episode, by_turn, spread
+from training.rl.advantages import Credit, Move, Trajectory, by_episode, by_turn, spread
 from training.rollout.groups import Group, ranked_turn_rewards
-
-Credit = list[list[float]]
-"""For each episode of a group, an advantage for each turn. An episode that was not scored has none."""
 
 _MEMORY = 0.97
 """The running spread forgets over about 30 steps."""
 
 
+def trajectories_of(group: Group, history: int | None) -> list[Trajectory]:
+    """That of an episode which was not scored is empty."""
+    return [
+        [
+            Move(shown(episode, history, number), episode.turns[number].reply.text, reward)
+            for number, reward in enumerate(rewards or ())
+        ]
+        for episode, rewards in zip(group, ranked_turn_rewards(group), strict=True)
+    ]
+
+
 def credit_of(group: Group, config: RunConfig) -> Credit:
     """In units of reward."""
-    whole, trajectories = config.credit == "episode", {}
-    for index, (episode, rewards) in enumerate(zip(group, ranked_turn_rewards(group), strict=True)):
-        if rewards:
-            trajectories[index] = [
-                Move(shown(episode, config.history, number), turn.reply.text, reward)
-                for number, (turn, reward) in enumerate(zip(episode.turns, rewards, strict=True))
-            ]
-    found = dict(zip(trajectories, (by_episode if whole else by_turn)(list(trajectories.values())), strict=True))
-    return [found.get(index, []) for index in range(len(group))]
+    trajectories = trajectories_of(group, config.history)
+    found = iter((by_episode if config.credit == "episode" else by_turn)(list(filter(None, trajectories))))
+    return [next(found) if moves else [] for moves in trajectories]
 
 
 def is_flat(credit: Credit) -> bool:

@@ -30,7 +30,6 @@ _FULL_FINETUNE_RATE = 0.1
 _TOP_RATE = 0.04
 """Of the size of the fitted matrix's entries."""
 _TOP = "rate of the top layer"
-_EXPLORATION = 0.15
 _SHORT_STEP = 0.02
 """The KL divergence, for each reply, by which an update may move a warm-started policy."""
 
@@ -88,7 +87,7 @@ def settle(job: Job, warm: bool) -> Recipe:
             f"GRPO trains the fitted top layer alone, at a rate of {rate:.2g}. To train all layers, set learning_rate.",
         )
     explores = was_explored or not warm
-    chosen: dict[str, Any] = {"learning_rate": float(f"{rate:.2g}"), "exploration": _EXPLORATION * explores}
+    chosen: dict[str, Any] = {"learning_rate": float(f"{rate:.2g}"), "exploration": float(explores)}
     job.writer.update_config(changed(config, {name: chosen[name] for name in chosen if getattr(config, name) is None}))
     return Recipe(config.max_kl or (_SHORT_STEP if warm and is_ours else None), only)
 

@@ -6,10 +6,8 @@ import random
 from statistics import fmean
 
 import pytest
-import torch
 
 from envs.core import End, Episode, Problem, Reply, Step, Turn
-from envs.tokens import Choice
 from training.config import RunConfig
 from training.rl import exploration
 from training.rl.advantages import Move, by_episode, by_turn
@@ -100,24 +98,32 @@ def test_the_running_spread_keeps_a_rare_large_loss_in_proportion_where_a_groups
     assert worth("run") < 0 < worth("group") == worth("batch")
 
 
-def expected_gradient(logits, advantage):
-    """Of the policy gradient over one choice, exactly."""
-    logits = torch.tensor(logits, dtype=torch.float64, requires_grad=True)
-    logprobs = logits.log_softmax(0)
-    entropy = -(logprobs.exp() * logprobs).sum()
-    weights = [
-        math.exp(own) * advantage(at, Choice(0, own, entropy.item())) for at, own in enumerate(logprobs.tolist())
-    ]
-    found = torch.autograd.grad(logprobs @ logprobs.new_tensor(weights), logits, retain_graph=True)[0]
-    return found, torch.autograd.grad(entropy, logits)[0]
+def test_exploration_favours_a_rare_reply_and_leaves_a_flat_group_alone():
+    group = [[Move("start", action, 0)] for action in "aaab"]
+    varied, flat = exploration.explored([group, group], [[[1e-9]] * 4, [[0.0]] * 4], 1.0)
+    assert signs(varied) == [[-1], [-1], [-1], [1]] and sum(map(sum, varied)) == pytest.approx(0, abs=1e-6)
+    assert is_flat(flat)
 
 
-def test_the_entropy_bonus_has_the_entropys_gradient():
-    torch.testing.assert_close(*expected_gradient([1.0, 0, -1], lambda at, own: exploration.entropy_bonus([own])[0]))
+def test_what_a_reply_gains_everywhere_is_damped_and_what_it_gains_in_some_states_is_not():
+    groups = [[[Move(state, action, 0)] for action in "ab"] for state in range(10)]
+    everywhere = exploration.explored(groups, [[[1.0], [-1.0]]] * 10, 1.0)
+    assert everywhere == [[[pytest.approx(0.19)], [pytest.approx(-0.19)]]] * 10
+    by_state = [[[1.0], [-1.0]], [[-1.0], [1.0]]] * 5
+    assert exploration.explored(groups, by_state, 1.0) == by_state
 
 
-def test_the_push_on_a_constant_does_not_fade_with_certainty_and_spares_other_replies():
-    pushed, entropys = expected_gradient([7.0, 0, 0], lambda at, own: exploration.push([own], float(at == 0)))
-    assert pushed[0] < -3.9 and abs(entropys[0]) < 0.02
-    assert exploration.push([Choice(0, -0.01)], 0.7) == 0
-    assert [exploration.weight_at(progress, 0.2) for progress in (0, 0.5, 0.75, 1)] == pytest.approx([0.2, 0.1, 0, 0])
+@pytest.mark.parametrize("certainty", [0.9, 0.998])
+def test_the_push_on_a_constant_does_not_fade_with_certainty_and_spares_other_replies(certainty):
+    habit = exploration.Habit()
+    for _ in range(40):
+        habit.add(["wait"] * 8)
+    # A reply's logit gets its advantage times 1 - P.
+    assert habit.push("wait", math.log(certainty)) * (1 - certainty) == pytest.approx(-0.6 * certainty, rel=1e-3)
+    assert habit.push("go", -3) == 0
+    habit.add(["go"] * 8)
+    assert habit.push("wait", -0.01) == 0
+
+
+def test_exploration_is_over_before_the_run_is():
+    assert [exploration.weight_at(progress, 2) for progress in (0, 0.5, 0.75, 1)] == pytest.approx([2, 1, 0, 0])
