@@ -15,6 +15,7 @@ from training.job.job import Job
 from training.job.survey import Survey
 from training.policy.agent import token_rows
 from training.policy.window import shared_length
+from training.rollout import ScriptedAgent
 from training.rollout.constant import ConstantAgent
 from training.rollout.groups import Group, comparable_rewards, mean
 from training.rollout.problems import balanced_problems, first_problem
@@ -30,7 +31,7 @@ _SHARE = 0.025
 class Trial:
     groups: int = 0
     promising: int = 0
-    """Groups in which one episode did better than another, or all did better than the best constant action."""
+    """Groups in which one episode did better than another, or all did better than blind play."""
     first_tokens: float = 0.0
     """What the model reads and writes in a group's first episode, beyond the prompt."""
     further_tokens: float = 0.0
@@ -80,9 +81,9 @@ def _is_promising(job: Job, group: Group) -> bool:
     if len(set(comparable_rewards(group)) - {None}) > 1:
         return True
     own, text = mean(episode.reward for episode in group), constant_found(job)
-    constant = job.play(ConstantAgent(text), [(group[0].problem, 0)])[0].reward if text else None
-    is_better = own is not None and constant is not None and own > constant + 1e-9
-    return is_better or all(episode.fixed for episode in group)
+    rival = ConstantAgent(text) if text else ScriptedAgent(job.env.scripts["random"])
+    blind = mean(one.reward for one in job.play(rival, [(episode.problem, episode.key) for episode in group]))
+    return (own is not None and blind is not None and own > blind + 1e-9) or all(episode.fixed for episode in group)
 
 
 def _distinct_tokens(episodes: Sequence[Episode], prompt: int) -> int:

@@ -73,6 +73,7 @@ class Cursor:
         self._growing = _GrowingText(decoding.chat, self.start)
         self._cut_off = False
         self._matcher: Any = None
+        self._matched_from = 0
         chat = decoding.chat
         if decoding.grammar and chat.thinks and not chat.opens_thinking:
             self._append(chat.think_open)
@@ -117,11 +118,11 @@ class Cursor:
                 if THINK_CLOSE not in self._text:
                     return
                 self._append(chat.encode("\n\n"))
-            self._matcher = grammar.matcher()
+            self._matcher, self._matched_from = grammar.matcher(), len(self.ids)
         while not self.done:
             forced = self._matcher.compute_ff_tokens()
             if not forced:
-                self.allowed = self._matcher.compute_bitmask()
+                self.allowed = grammar.allowed(self._matcher, self.ids[self._matched_from :])
                 token = only_token(self.allowed)
                 if token is None:
                     return

@@ -13,8 +13,11 @@ import numpy as np
 import torch
 from llguidance import LLMatcher, LLTokenizer
 
+from training.policy import spelling
 from training.policy.chat import Chat
 from training.policy.transfer import to_device
+
+_REMEMBERED_CHOICES = 512
 
 
 class UncompilableSchema(Exception):
@@ -39,16 +42,29 @@ class Grammar:
                     "coerce_one_of": True,
                 },
             )
-            self._start = LLMatcher(_vocabulary(chat.tokenizer, vocab_size, chat.end_of_turn), grammar, log_level=0)
+            self._vocabulary = _vocabulary(chat.tokenizer, vocab_size, chat.end_of_turn)
+            self._start = LLMatcher(self._vocabulary, grammar, log_level=0)
         except ValueError as error:
             raise UncompilableSchema(str(error)) from None
         if not self._start.is_error():
             self._start.compute_bitmask()
         if self._start.is_error():
             raise UncompilableSchema(self._start.get_error().splitlines()[0])
+        self._encode = chat.encode
+        self._narrowed = lru_cache(_REMEMBERED_CHOICES)(self._narrow)
 
     def matcher(self) -> LLMatcher:
         return self._start.deep_copy()
+
+    def allowed(self, matcher: LLMatcher, written: Sequence[int]) -> bytes:
+        """The bitmask of the next token, for a matcher that has taken the tokens `written`."""
+        mask = matcher.compute_bitmask()
+        return self._narrowed(tuple(written)) if spelling.is_few(mask) else mask
+
+    def _narrow(self, written: tuple[int, ...]) -> bytes:
+        matcher = self.matcher()
+        matcher.consume_tokens(list(written))
+        return spelling.without_respellings(matcher, self._vocabulary, self._encode, written)
 
 
 def only_token(allowed: bytes) -> int | None:

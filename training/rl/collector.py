@@ -64,7 +64,7 @@ class Collector:
 
         scaled = self._scale(credits, config.scale_rewards)
         if weight := exploration.weight_at(progress, config.exploration or 0.0):
-            scaled = exploration.explored([trajectories_of(group, config.history) for group in groups], scaled, weight)
+            scaled = exploration.damped([trajectories_of(group, config.history) for group in groups], scaled, weight)
         self.episodes = [episode for group in self._own.values() for episode in group]
         rollouts = [
             self._rollout(episode, turns, weight)

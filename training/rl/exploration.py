@@ -1,7 +1,9 @@
 """What is added to a turn's advantage so that the policy goes on exploring.
 
 A model changes how often it gives a reply far more easily than when it gives it. Left alone, it runs to the best
-constant before it has learned to read what it observes, and then samples nothing else. Three terms hold that off.
+constant before it has learned to read what it observes, and then samples nothing else. So what a reply
+gains everywhere is damped, and a reply of which the model is certain is pushed down. An entropy bonus would fade just
+when it is needed, since it acts only through the other replies that are still sampled.
 """
 
 from __future__ import annotations
@@ -14,11 +16,12 @@ from statistics import fmean
 
 from training.rl.advantages import Credit, Trajectory
 
-_ENTROPY, _DAMPING, _PUSH = 0.15, 0.9, 0.6
-"""The terms' weights. The first and the last are in units of the advantages' spread."""
+_DAMPING = 0.9
+_PUSH, _PUSH_ON_A_CONSTANT = 0.08, 0.6
+"""In units of the advantages' spread. The first leaves other replies a few percent, even where they do much worse."""
 _MEMORY, _REMEMBERED = 0.75, 8
 _TOO_COMMON = 0.8
-"""A reply with a larger share than this is pushed down, and at full strength once it is the only one."""
+"""A reply with a larger share than this is becoming a constant."""
 _LEAST_DOUBT = 1e-3
 _ENDS_AT = 0.75
 """The last quarter of a run is left for the policy to settle."""
@@ -29,30 +32,18 @@ def weight_at(progress: float, exploration: float) -> float:
     return exploration * min(1.0, max(0.0, 1.5 * (1 - progress / _ENDS_AT)))
 
 
-def explored(groups: Sequence[Sequence[Trajectory]], credits: Sequence[Credit], weight: float) -> list[Credit]:
-    """The credits with an entropy bonus, and without most of what each reply gains in all states alike."""
-    shared = _shared_gains(groups, credits)
+def damped(groups: Sequence[Sequence[Trajectory]], credits: Sequence[Credit], weight: float) -> list[Credit]:
+    """The credits without most of what each reply gains in all states alike. A flat group stays flat."""
+    shared, share = _shared_gains(groups, credits), min(1.0, weight) * _DAMPING
     return [
         [
-            [
-                advantage + weight * _ENTROPY * surprise - min(1.0, weight) * _DAMPING * shared[move.action]
-                for move, advantage, surprise in zip(*turns, strict=True)
-            ]
-            for turns in zip(group, credit, _surprises(group), strict=True)
+            [advantage - share * shared[move.action] for move, advantage in zip(*turns, strict=True)]
+            for turns in zip(group, credit, strict=True)
         ]
         if any(map(any, credit))
-        else credit  # A flat group gets nothing, so that it costs no backward pass.
+        else credit
         for group, credit in zip(groups, credits, strict=True)
     ]
-
-
-def _surprises(group: Sequence[Trajectory]) -> Credit:
-    """How rare each reply was in its state. It counts texts, since their tokenizations explore nothing."""
-    counts: dict[Hashable, Counter[Hashable]] = defaultdict(Counter)
-    for move in (move for moves in group for move in moves):
-        counts[move.state][move.action] += 1
-    usual = {state: fmean(map(math.log, given.values()), list(given.values())) for state, given in counts.items()}
-    return [[usual[move.state] - math.log(counts[move.state][move.action]) for move in moves] for moves in group]
 
 
 def _shared_gains(groups: Sequence[Sequence[Trajectory]], credits: Sequence[Credit]) -> dict[Hashable, float]:
@@ -86,6 +77,7 @@ class Habit:
         return max(self.shares.values(), default=0.0)
 
     def push(self, reply: str, logprob: float) -> float:
-        """An advantage whose gradient is that of log(1 - P(reply)). Unlike entropy's, it does not fade as P nears 1."""
-        strength = _PUSH * max(0.0, self.shares.get(reply, 0.0) - _TOO_COMMON) / (1 - _TOO_COMMON)
+        """An advantage whose gradient is that of log(1 - P(reply)). It does not fade as P nears 1."""
+        excess = max(0.0, self.shares.get(reply, 0.0) - _TOO_COMMON) / (1 - _TOO_COMMON)
+        strength = _PUSH + _PUSH_ON_A_CONSTANT * excess
         return -strength * math.exp(logprob) / max(-math.expm1(logprob), _LEAST_DOUBT)

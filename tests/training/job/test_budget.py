@@ -33,10 +33,11 @@ def finish(path, model, **settings):
 def ten_minutes(tiny_model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
         env = Wager()
-        return finish(tmp_path_factory.mktemp("budget") / "run", tiny_model, **timed(monkeypatch, env, 0.1)), env
+        settings = timed(monkeypatch, env, 0.1) | {"warm_start": "search"}
+        return finish(tmp_path_factory.mktemp("budget") / "run", tiny_model, **settings), env
 
 
-def test_the_defaults_learn_with_no_expert_within_the_minutes_and_show_it(ten_minutes):
+def test_a_search_learns_within_the_minutes_and_shows_it(ten_minutes):
     run, _ = ten_minutes
     assert 500 < run.decisions()[-1].spent <= 600
     assert {(row.source, row.method) for row in run.warm_start()} == {("search", "top_fit")}
@@ -46,6 +47,13 @@ def test_the_defaults_learn_with_no_expert_within_the_minutes_and_show_it(ten_mi
     assert all(row.reward_interval[0] < row.reward < row.reward_interval[1] for row in curve)
     verdicts = {(row["before"], row["after"]): row["verdict"] for row in run.results["comparisons"]}
     assert verdicts["constant", "trained_model"] == "better" and ("search", "trained_model") in verdicts
+
+
+def test_with_no_expert_grpo_gets_most_of_the_minutes_in_many_updates(tiny_model, tmp_path, monkeypatch):
+    run = finish(tmp_path, tiny_model, **timed(monkeypatch, Wager(), 0.2))
+    assert not run.warm_start() and len(run.steps()) > 50 and 500 < run.decisions()[-1].spent <= 600
+    assert {row.name: row.value for row in run.decisions()}["grpo"][2] > 0.75 * 600
+    assert [row.phase for row in run.validation()] == ["base_model", "grpo", "grpo"]
 
 
 def test_grpo_gets_a_quarter_of_the_training_time_and_its_rate_decays_by_the_clock(ten_minutes):
@@ -76,7 +84,7 @@ def test_recorded_decisions_give_the_same_run_on_a_machine_of_another_speed(
     ten_minutes, tiny_model, tmp_path, monkeypatch
 ):
     first, _ = ten_minutes
-    path = prepared(tmp_path, tiny_model, **timed(monkeypatch, Wager(), 0.001)).path
+    path = prepared(tmp_path, tiny_model, **timed(monkeypatch, Wager(), 0.001), warm_start="search").path
     for name in ("decisions.jsonl", "search.json"):
         shutil.copy(first.path / name, path)
     pipeline.run(RunWriter(path))

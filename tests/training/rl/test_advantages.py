@@ -98,31 +98,24 @@ def test_the_running_spread_keeps_a_rare_large_loss_in_proportion_where_a_groups
     assert worth("run") < 0 < worth("group") == worth("batch")
 
 
-def test_exploration_favours_a_rare_reply_and_leaves_a_flat_group_alone():
-    group = [[Move("start", action, 0)] for action in "aaab"]
-    varied, flat = exploration.explored([group, group], [[[1e-9]] * 4, [[0.0]] * 4], 1.0)
-    assert signs(varied) == [[-1], [-1], [-1], [1]] and sum(map(sum, varied)) == pytest.approx(0, abs=1e-6)
-    assert is_flat(flat)
-
-
 def test_what_a_reply_gains_everywhere_is_damped_and_what_it_gains_in_some_states_is_not():
     groups = [[[Move(state, action, 0)] for action in "ab"] for state in range(10)]
-    everywhere = exploration.explored(groups, [[[1.0], [-1.0]]] * 10, 1.0)
+    everywhere = exploration.damped(groups, [[[1.0], [-1.0]]] * 10, 1.0)
     assert everywhere == [[[pytest.approx(0.19)], [pytest.approx(-0.19)]]] * 10
     by_state = [[[1.0], [-1.0]], [[-1.0], [1.0]]] * 5
-    assert exploration.explored(groups, by_state, 1.0) == by_state
+    assert exploration.damped(groups, by_state, 1.0) == by_state
 
 
 @pytest.mark.parametrize("certainty", [0.9, 0.998])
-def test_the_push_on_a_constant_does_not_fade_with_certainty_and_spares_other_replies(certainty):
+def test_the_push_on_a_constant_does_not_fade_with_certainty_and_is_stronger_than_on_other_replies(certainty):
     habit = exploration.Habit()
     for _ in range(40):
         habit.add(["wait"] * 8)
     # A reply's logit gets its advantage times 1 - P.
-    assert habit.push("wait", math.log(certainty)) * (1 - certainty) == pytest.approx(-0.6 * certainty, rel=1e-3)
-    assert habit.push("go", -3) == 0
+    assert habit.push("wait", math.log(certainty)) * (1 - certainty) == pytest.approx(-0.68 * certainty, rel=1e-3)
+    assert habit.push("rare", -30) == pytest.approx(0)
     habit.add(["go"] * 8)
-    assert habit.push("wait", -0.01) == 0
+    assert habit.push("wait", math.log(0.5)) == pytest.approx(-0.08)
 
 
 def test_exploration_is_over_before_the_run_is():

@@ -9,7 +9,7 @@ from envs.errors import BadInput
 from tests.training.parts import Chatter
 from training.config import RunConfig
 from training.rollout.curriculum import Curriculum
-from training.rollout.groups import comparable_rewards, figures, is_flat
+from training.rollout.groups import comparable_rewards, figures
 from training.rollout.problems import balanced_problems, evaluation_problems
 
 
@@ -91,12 +91,11 @@ def episode(reward, start="s", fixed=False):
 def test_where_starts_differ_only_equal_starts_are_compared():
     group = [episode(10, "easy"), episode(12, "easy"), episode(1, "hard"), episode(0, "hard"), episode(99, "lucky")]
     assert comparable_rewards(group, repeatable=False) == [-1, 1, 0.5, -0.5, None]
-    assert is_flat([episode(0.1, "a")] * 3 + [episode(7, "b")] * 2, repeatable=False)
 
 
 def test_a_steps_figures_leave_out_unscored_episodes():
     won, lost = episode(1, fixed=True), episode(0)
-    found = figures([[won, won], [lost, episode(None)], [won, lost], [episode(None)] * 2])
+    found = figures([[won, won], [lost, episode(None)], [won, lost], [episode(None)] * 2], [True, True, False, True])
     expected = {"reward": 0.6, "fix_rate": 0.6, "flat_groups": 2 / 3, "all_failing": 1 / 3, "all_succeeding": 1 / 3}
     assert {name: found[name] for name in expected} == pytest.approx(expected)
     assert (found["episodes"], found["unscored"], found["unique_replies"]) == (8, 3, 2)

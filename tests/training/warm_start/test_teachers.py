@@ -63,8 +63,9 @@ def test_going_on_takes_the_weights_and_settings_with_fresh_problems_and_no_furt
     pipeline.run(RunWriter(writer.path))
     run = Run(writer.path)
     assert (run.config.env, run.config.seed, run.config.minutes) == (fitted.config.env, 1, None)
-    scores = run.results["baseline_agents"]["earlier_run"], run.results["base_model"], run.results["trained_model"]
-    assert [score["all"]["fix_rate"] > 0.85 for score in scores] == [True, False, True]
+    scores = run.results["baseline_agents"]["earlier_run"], run.results["trained_model"]
+    assert all(score["all"]["fix_rate"] > 0.85 for score in scores) and not run.results.get("base_model")
+    assert [(row.phase, row.fix_rate > 0.85) for row in run.validation()] == [("base_model", True), ("grpo", True)]
     with pytest.raises(BadInput, match="fit no other"):
         make_config(continued({"from_run": str(fitted.path), "model": "some/other"}))
 
@@ -195,14 +196,18 @@ def test_grpo_that_does_harm_is_undone_and_a_trust_region_prevents_it(fitted, tm
     settings |= {"steps": 2, "groups": 4, "group_size": 8, "learning_rate": 0.3, "lr_schedule": "constant"}
     harmed = train(tmp_path / "harmed", fitted.config.model, **settings | {"eval_greedy": True})
     expected = weights(fitted.path)
-    assert "kept_best" in harmed.notices
+    assert "kept_best" in harmed.notices and not harmed.ended_on.changed
     assert all(torch.equal(value, expected[name]) for name, value in weights(harmed.path).items())
     held = train(tmp_path / "held", fitted.config.model, **settings | {"eval_greedy": True, "max_kl": 0.01})
     assert "kept_best" not in held.notices and 0 < held.steps()[-1].learning_rate < 0.03
     assert all(row["fixed"] for row in rows(held.path) if row["phase"] == "trained_model")
 
 
-def test_a_lead_within_the_noise_does_not_undo_training():
-    latest = Point("latest", [0, 1] * 12)
-    assert not Point("lucky", [1, 0] * 11 + [1, 1]).clearly_beats(latest) and not latest.clearly_beats(latest)
-    assert Point("better", [1] * 24).clearly_beats(latest)
+def test_earlier_weights_that_scored_higher_are_kept_however_small_their_lead():
+    earlier, later = Point("GRPO step 4", [1] * 8 + [0] * 4), Point("GRPO step 20", [0, 1] * 6)
+    assert earlier.beats(later) and not later.beats(earlier) and not later.beats(later)
+    assert (earlier.step, later.step) == (4, 20)
+
+
+def test_luck_on_a_few_problems_does_not_undo_a_higher_score_on_many():
+    assert not Point("the start", [1, 0, 0, 0]).beats(Point("GRPO step 9", [0] * 4 + [1] * 20))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.training.running import rows, sides, train, weights
+from tests.training.toys import Corridor, using
 
 LEARN = {"steps": 0, "warm_start_steps": 30, "warm_start_learning_rate": 5e-3, "eval_episodes": 32, "top_fit": False}
 
@@ -27,7 +28,7 @@ def test_with_no_expert_exploring_and_imitating_the_best_learns(explored):
     before, after = fix_rates(explored)
     assert before < 0.75 and after > 0.9
     assert {row.source for row in explored.warm_start()} == {"explore"}
-    assert [row.step for row in explored.warm_start() if row.validation_reward is not None] == [11, 21, 30]
+    assert [row.step for row in explored.warm_start() if row.validation_reward is not None] == [15, 30]
 
 
 def test_an_earlier_runs_adapter_is_taken_whatever_its_rank(explored, tiny_model, tmp_path):
@@ -37,24 +38,16 @@ def test_an_earlier_runs_adapter_is_taken_whatever_its_rank(explored, tiny_model
     assert all(torch.equal(value, expected[name]) for name, value in weights(run.path).items())
 
 
-def test_auto_skips_the_warm_start_for_a_model_that_already_has_signal(explored, tmp_path):
+def test_auto_skips_the_warm_start_for_a_model_that_already_solves_the_task(explored, tmp_path):
     run = train(tmp_path, str(explored.adapter), env=explored.config.env, eval_greedy=True, **LEARN)
     assert "warm_start_skipped" in run.notices
     assert not run.warm_start() and not run.results.get("warm_start_model")
 
 
-LOPSIDED = """
-
-class Lopsided(Sides):
-    def step(self, action):
-        return {"observation": "", "reward": (action["pick"] == self.side) + (action["pick"] == "right"), "done": True}
-"""
-
-
-def test_auto_keeps_the_warm_start_for_a_model_that_beats_random_play_and_not_the_best_constant(explored, tmp_path):
-    env = sides(tmp_path, LOPSIDED).replace(":Sides", ":Lopsided")
-    run = train(tmp_path / "run", str(explored.adapter), env=env, eval_greedy=True, **LEARN | {"eval_episodes": 160})
-    assert "warm_start_skipped" not in run.notices and run.warm_start()
+def test_with_no_signal_auto_warm_starts(tiny_model, tmp_path, monkeypatch):
+    env = using(monkeypatch, Corridor(max_turns=4))  # The goal is almost out of reach.
+    run = train(tmp_path, tiny_model, **env, steps=1, warm_start_steps=None)
+    assert "too little to compare" in run.notices["warm_start"] and run.warm_start()[0].source == "search"
 
 
 @pytest.mark.parametrize("source", ["sft", "dpo"])
