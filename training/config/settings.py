@@ -142,7 +142,9 @@ class RunConfig(BaseModel):
     device: Device = _setting("auto", "auto: an NVIDIA GPU where there is one, else the CPU")
     precision: Precision = _setting("auto", "auto: float32 on a CPU, bf16 from compute capability 8, else fp16")
     load_in_4bit: bool = _setting(False, "Keep the base weights in 4 bits")
-    activation_checkpointing: bool | None = _setting(None, "Trade time for memory. Default: when memory is tight")
+    activation_checkpointing: bool | None = _setting(
+        None, "Trade time for memory. Default: when memory is tight or runs out"
+    )
     engine: Literal["tree", "plain"] = _setting("tree", "tree computes shared tokens once; plain is the reference")
     drafts: bool = _setting(True, "tree: compute guessed tokens early. The distribution is unchanged")
     token_budget: int = _setting(1024, "Tokens in one forward pass, which sets the memory used", ge=16)

@@ -13,7 +13,7 @@ from training.job.baselines import constant_found
 from training.job.budget import OutOfTime
 from training.job.job import Job
 from training.job.survey import Survey
-from training.policy.agent import token_rows
+from training.policy.agent import reply_choices, token_rows
 from training.policy.window import shared_length
 from training.rollout import ScriptedAgent
 from training.rollout.constant import ConstantAgent
@@ -36,6 +36,8 @@ class Trial:
     """What the model reads and writes in a group's first episode, beyond the prompt."""
     further_tokens: float = 0.0
     """What each other episode adds. It is little where episodes meet the same observations."""
+    calls: float = 0.0
+    """The choices in a group's longest episode. Each takes a forward pass, however many episodes share it."""
 
     @property
     def has_signal(self) -> bool:
@@ -73,7 +75,8 @@ def _played(job: Job, found: Survey, seconds_an_episode: float) -> Trial:
     prompt = shared_length([agent.chat.opening(env.prompt, start) for start in "AB"])
     first = fmean(_distinct_tokens([episode], prompt) for group in groups for episode in group)
     further = (fmean(_distinct_tokens(group, prompt) for group in groups) - first) / (SIZE - 1)
-    return Trial(len(groups), promising, first, further)
+    calls = fmean(max(sum(map(len, reply_choices(episode))) for episode in group) for group in groups)
+    return Trial(len(groups), promising, first, further, calls)
 
 
 def _is_promising(job: Job, group: Group) -> bool:

@@ -173,7 +173,7 @@ class Engine:
     def _start_checkpointing(self) -> None:
         self.checkpointing = True
         if self._decoder:
-            self._decoder._checkpointing = True
+            self._decoder.checkpointing = True
         else:
             self.policy.model.activation_checkpointing_enable()
 

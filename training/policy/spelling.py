@@ -1,7 +1,7 @@
 """Leaves one way to spell each of a grammar's few choices in tokens.
 
-A grammar lets "east" begin with `e`, `ea` or `east`. Those are one action, so a model that hesitates between them explores
-nothing, shares fewer tokens with its group, and can meet any demand for entropy while it plays a constant.
+A grammar lets "east" begin with `e`, `ea` or `east`. Those are one action, so a model that hesitates between them
+explores nothing, shares fewer tokens with its group, and looks uncertain while it plays a constant.
 """
 
 from __future__ import annotations

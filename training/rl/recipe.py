@@ -17,10 +17,10 @@ from training.job.budget import Allowance
 from training.job.survey import Survey
 from training.job.trial import Trial
 
-_STEPS, _FEW_STEPS, _FEWEST_STEPS = 150, 60, 12
-"""A step grows only while the first number of them fit. It shrinks to reach the second, and to a pair for the last."""
-_LEAST_TOKENS = 160
-"""A step costs about as much as this many tokens whatever its size, so a smaller one would save little."""
+_STEPS, _FEW_STEPS, _FEWEST_STEPS = 150, 40, 12
+"""A step grows while this many fit: freely, to have a second problem, and while its fixed cost is most of it."""
+_TOKENS_A_STEP, _TOKENS_A_CALL = 300, 30
+"""The fixed costs on a CPU, in tokens read: the prompt and the optimiser, and the reading of all weights by a call."""
 _MOST_GROUPS = 32
 _WITH_UPDATE = 2.5
 """A token that is played and trained on costs this many times one that is only read."""
@@ -46,19 +46,26 @@ class Recipe:
 def step_size(found: Survey, tried: Trial, allowance: Allowance, processes: int) -> tuple[int, int]:
     """`groups` and `group_size` that fit the allowance."""
 
+    fixed = _TOKENS_A_STEP + _TOKENS_A_CALL * tried.calls
+
+    def own_cost(groups: int, size: int) -> float:
+        """The share of the allowance that a step's episodes take, beside its fixed cost."""
+        seconds = _WITH_UPDATE * tried.tokens(size) * found.token_seconds + size * found.seconds
+        return allowance.share_of(groups * seconds, groups * size * processes * found.requests)
+
+    fixed_cost = allowance.share_of(fixed * found.token_seconds, 0)
+
     def steps(groups: int, size: int) -> float:
-        tokens = _LEAST_TOKENS + groups * tried.tokens(size)
-        seconds = _WITH_UPDATE * tokens * found.token_seconds + groups * size * found.seconds
-        return 1 / max(allowance.share_of(seconds, groups * size * processes * found.requests), 1e-9)
+        return 1 / max(fixed_cost + own_cost(groups, size), 1e-9)
 
     # Where a group's episodes share most of their tokens, more of them are nearly free.
     size = next((size for size in (16, 8) if tried.tokens(size) < 1.6 * tried.tokens(size // 2)), 4)
-    while size > 4 and steps(1, size) < min(_STEPS, 0.8 * steps(1, size // 2)):
+    while size > 4 and steps(1, size) < min(_STEPS, 0.7 * steps(1, size // 2)):
         size //= 2
     groups = 1
     while groups < _MOST_GROUPS:
-        is_small = groups * tried.tokens(size) < _LEAST_TOKENS or groups * size < 8
-        if steps(groups + 1, size) < (_FEW_STEPS if is_small else _STEPS):
+        least = _FEWEST_STEPS if own_cost(groups + 1, size) < fixed_cost else _FEW_STEPS if groups == 1 else _STEPS
+        if steps(groups + 1, size) < least:
             break
         groups += 1
     return groups * processes, size if steps(groups, size) >= _FEWEST_STEPS else 2

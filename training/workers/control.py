@@ -267,7 +267,7 @@ def stop_grace(run: Run) -> float:
     status = run.stored_status
     if status.phase == "grpo":
         return 60 + 3 * max((row.seconds for row in run.steps(-5)), default=60)
-    return 20 if status.phase == "report" else 3
+    return {"warm_start": 60, "report": 20}.get(str(status.phase), 3)
 
 
 def stop(run: Run, *, wait: bool = False, force: bool = False) -> None:

@@ -49,5 +49,5 @@ def test_no_action_is_lost_and_nor_is_the_spelling_that_imitation_teaches(chat, 
     rng = random.Random(seed)
     values = rng.sample([*WORDS, 1, 10, -1, 2.5, True, None], rng.randint(2, 7))
     found = spellings(chat, pick={"enum": values})
-    assert {text for text in found.values()} == {json.dumps({"pick": value}, ensure_ascii=False) for value in values}
+    assert set(found.values()) == {json.dumps({"pick": value}, ensure_ascii=False) for value in values}
     assert all(tuple(chat.encode(text)) in found for text in found.values())

@@ -8,9 +8,11 @@ from training.job.trial import Trial
 from training.rl.recipe import step_size
 
 
-def size(first, further, seconds=240, episode_seconds=0.001, requests=math.inf, processes=1):
+def size(first, further, seconds=240, episode_seconds=0.001, requests=math.inf, processes=1, calls=8):
     found = Survey(episode_seconds, 9, 8, first, 0.002, False, [], 0, {})
-    return step_size(found, Trial(2, 2, first, further), Allowance(None, "grpo", 0, seconds, 0, requests), processes)
+    return step_size(
+        found, Trial(2, 2, first, further, calls), Allowance(None, "grpo", 0, seconds, 0, requests), processes
+    )
 
 
 def test_groups_are_large_where_their_episodes_share_tokens_and_small_where_they_do_not():
@@ -26,6 +28,10 @@ def test_short_problems_and_more_time_each_give_more_groups():
 def test_a_slow_or_metered_server_gets_small_steps(limit):
     groups, group_size = size(160, 0, **limit)
     assert groups * group_size <= 4
+
+
+def test_long_replies_share_their_forward_passes_so_their_step_is_larger():
+    assert size(80, 60, calls=64)[0] > size(80, 60, calls=4)[0]
 
 
 def test_a_step_shrinks_to_one_pair_where_little_else_fits():

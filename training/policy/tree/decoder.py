@@ -50,7 +50,7 @@ class Decoder:
         kinds = set(getattr(config, "layer_types", None) or ())
         if kinds - {"full_attention"} or (not kinds and getattr(config, "sliding_window", None)):
             raise Unsupported("it has layers that do not attend to the whole context")
-        self.dtype, self.accelerated, self._checkpointing = dtype, accelerated, checkpointing
+        self.dtype, self.accelerated, self.checkpointing = dtype, accelerated, checkpointing
         small = sum(weight.numel() for weight in model.parameters()) <= footprint.MERGE_UP_TO
         packs = merge and small and not accelerated and dtype == torch.float32
 
@@ -106,7 +106,7 @@ class Decoder:
         """The states after the last layer of a whole new tree, whose nodes the runs give in order."""
         x, layout = self._begin(tree, runs)
         for layer in self._current_layers():
-            if self._checkpointing and torch.is_grad_enabled():
+            if self.checkpointing and torch.is_grad_enabled():
                 x = checkpoint(layer, x, layout, None, use_reentrant=False)
             else:
                 x = layer(x, layout, None)
@@ -134,7 +134,7 @@ class Decoder:
         """The layers from the lowest that is trained, if an update can run from kept activations, and else none."""
         projections = [projection for layer in self._current_layers() for projection in layer.projections]
         packed = all(isinstance(part, PackedProjection) and not part.trains_base for part in projections)
-        if not packed or self._checkpointing or _is_trained(self._body.embed_tokens):
+        if not packed or self.checkpointing or _is_trained(self._body.embed_tokens):
             return range(0)
         count = len(self._layers)
         return range(next((index for index in range(count) if _is_trained(self._body.layers[index])), count), count)
