@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from statistics import fmean, median, variance
 
 from training.config import RunConfig
-from training.report.model import Collapse, read_results
+from training.report.model import Collapse, read_results, success_name
 from training.runs import Run
 from training.runs.records import StepRow
 
@@ -158,8 +158,8 @@ def _reward_without_fixes(rows: Sequence[StepRow], config: RunConfig) -> Diagnos
         return None
     return Diagnosis(
         "reward_without_fixes",
-        "Reward rises while the fix rate does not, so the agent may be earning it some other way.",
-        f"Reward rose by {reward:.2f}, and the fix rate moved by {fixes * 100:+.0f} points.",
+        f"Reward rises while the {success_name(config.env)} does not, so the agent may be earning it some other way.",
+        f"Reward rose by {reward:.2f}, and the {success_name(config.env)} moved by {fixes * 100:+.0f} points.",
         "See which reward part grew and read the best episodes; then lower that part in env_options or in the "
         "environment, or raise beta.",
     )
@@ -269,9 +269,9 @@ def _dropped_episodes(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis |
         return None
     return Diagnosis(
         "dropped_episodes",
-        "The server is dropping episodes. They are left out, not scored as zero.",
+        "Episodes are ending unscored. They are left out, not scored as zero.",
         f"{lost} episodes were lost in the last {len(recent)} steps.",
-        "Look at the server's log and its connection, or lower groups so that fewer sessions are open.",
+        "Read their causes under Episodes. If a server drops them, lower groups so that fewer sessions are open.",
     )
 
 
@@ -306,7 +306,7 @@ def with_collapse(found: list[Diagnosis], collapse: Collapse | None) -> list[Dia
     diagnosis = Diagnosis(
         "collapsed",
         "The policy has collapsed to one reply, and ignores what it observes.",
-        f"In its test, the trained model gave `{collapse.reply}` on {collapse.share:.0%} of {collapse.turns} turns.",
+        f"In its test, the model gave `{collapse.reply}` on {collapse.share:.0%} of {collapse.turns} turns.",
         "Raise minutes or exploration, or give it a warm start (search, a teacher or examples). "
         "`gymdeck check` tells whether one action really is the best.",
     )

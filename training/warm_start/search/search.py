@@ -198,15 +198,19 @@ class Search:
             steps.append((observation, action, gain))
             if not _explores(episode):
                 self._met[observation] += 1
-            following, observation = state, step.observation if turn.valid else observation
+            if not turn.valid:
+                # A policy that picks a refused move picks it again, until it forfeits the episode.
+                table.add(state, action, self._env.invalid_reward * self._env.max_turns + self._env.forfeit_reward, END)
+                continue
+            observation = step.observation
             if turn is episode.turns[-1]:
                 # An episode that is cut by its limit would have gone on, so its last state is no end.
                 cut = episode.end is not End.DONE or step.reason == "truncated"
                 goes_on = cut and len(episode.turns) > 1
                 following = table.state_of(observation, self._actions.allowed(step.legal)) if goes_on else END
-            elif turn.valid:
+            else:
                 following = table.state_of(observation, self._actions.allowed(step.legal))
-            if self._env.returns == "last" and turn.valid:
+            if self._env.returns == "last":
                 # Only the last score counts. Its changes would not do here: the first one holds the starting score too.
                 gain, following = (score, END) if turn is episode.turns[-1] else (0.0, following)
             table.add(state, action, gain, following)

@@ -14,7 +14,7 @@ from gymdeck.dashboard.tabs.monitor.status import planned_steps
 from gymdeck.dashboard.visibility import Visibility
 from training.report.diagnose import LOSS_NOTE
 from training.report.model import agents_in
-from training.runs import Run
+from training.report.stored import validation_curve
 from training.runs.records import StepRow, ValidationRow, WarmStartRow
 
 _Row = StepRow | WarmStartRow | ValidationRow
@@ -151,29 +151,20 @@ def news(visibilities: Sequence[Visibility], held: Any) -> str | None:
     outline = digest(json.dumps(view))
     stale = _dig(held, "outline") != outline
     view |= {"outline": outline, "runs": []}
-    for run in runs:
+    for run, visibility in zip(runs, visibilities, strict=True):
         entry: dict[str, Any] = {"name": run.name, "start": "Earlier run" if run.config.from_run else "Base model"}
         tables: dict[str, Sequence[_Row]] = {
             "steps": run.steps(),
             "warm": run.warm_start(),
-            "validation": _validation(run),
+            "validation": validation_curve(run),
         }
         for name, rows in tables.items():
             end = _dig(held, "runs", run.name, name)
             start, mark = _rows_held(rows, end), _mark(rows, len(rows))
             stale = stale or end != [len(rows), mark]
-            entry[name] = {"start": start, "mark": mark, "columns": _columns(rows[start:])}
+            entry[name] = {"start": start, "mark": mark, "columns": _columns(rows[start:], visibility.reads_text)}
         view["runs"].append(entry)
     return json.dumps(view, separators=(",", ":")) if stale else None
-
-
-def _validation(run: Run) -> Sequence[ValidationRow]:
-    """A stored run that went on from another may hold the base model's point, and that run's as a warm start's."""
-    rows = run.validation()
-    if not (run.config.from_run and any((row.phase, row.step) == ("warm_start", 0) for row in rows)):
-        return rows
-    later = (row for row in rows if row.phase != "base_model")
-    return [row if row.step else row.model_copy(update={"phase": "base_model"}) for row in later]
 
 
 def _dig(data: Any, *keys: str) -> Any:
@@ -205,11 +196,12 @@ def _validation_columns(row: _Row) -> dict[str, float]:
     return columns
 
 
-def _columns(rows: Sequence[_Row]) -> dict[str, list[float | None]]:
+def _columns(rows: Sequence[_Row], names_tasks: bool) -> dict[str, list[float | None]]:
+    """A table's tasks are its answers, so they are named only to those who may read its episodes."""
     columns: dict[str, list[float | None]] = {}
     for index, row in enumerate(rows):
         parts = {f"part:{name}": value for name, value in row.parts.items()} if isinstance(row, StepRow) else {}
-        solved = {f"solved:{name}": rate for name, rate in row.solved.items()} if isinstance(row, StepRow) else {}
+        solved = {f"solved:{name}": rate for name, rate in getattr(row, "solved", {}).items() if names_tasks}
         for key, value in (vars(row) | parts | solved | _validation_columns(row)).items():
             if known(value) and not isinstance(value, bool):
                 if key not in columns:
