@@ -10,7 +10,7 @@ from typing import Any
 from envs import registry
 from envs.secret_options import each_text
 from gymdeck.dashboard.web.access import Refused, Viewer
-from training.report.model import Results, read_results, success_name
+from training.report.model import ALL, Results, read_results, success_name
 from training.report.privacy import hide_private, public_config
 from training.report.stored import predates_outcomes, report_of
 from training.rollout.endpoint import is_endpoint
@@ -63,6 +63,13 @@ def _run_holding(name: str) -> Run | None:
 @lru_cache(maxsize=1024)
 def short_name(model: str) -> str:
     return PurePath(model).name or model
+
+
+def _without_tasks(results: dict[str, Any]) -> dict[str, Any]:
+    """Each agent keeps its scores over all tasks."""
+    if ALL in results:
+        return {ALL: results[ALL]}
+    return {key: _without_tasks(value) if isinstance(value, dict) else value for key, value in results.items()}
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,8 @@ class Visibility:
         scores = ("baseline_agents", "base_model", "warm_start_model", "trained_model", "test_sets", "comparisons")
         words = ("verdict", "decoding", "caveats", "success", "training", "training_time_seconds")
         public = {key: results[key] for key in (*scores, *words) if key in results}
+        if not self.reads_text and not self.run.damage and kind_of(self.run.config.env) == "table":
+            public = _without_tasks(public)  # They are the table's classes.
         if self.reads_text and "failures" in results:  # They quote replies.
             public["failures"] = results["failures"]
         return self.data(public) if self.server or self.run.config.env_options else public

@@ -16,12 +16,13 @@ from hypothesis import strategies as st
 
 from gymdeck.dashboard.render import duration, note, percent, render
 from gymdeck.dashboard.tabs.monitor import curves, results, status
-from gymdeck.dashboard.visibility import Visibility
+from gymdeck.dashboard.visibility import Visibility, share
 from gymdeck.dashboard.web.access import Viewer
 from tests.dashboard import samples
 from tests.dashboard.driving import serving
 from tests.envs.remote.servers import global_tally
 from tests.training.workers import stand_in
+from training import report
 from training.runs import Run, RunWriter
 from training.runs.records import WarmStartRow
 
@@ -128,6 +129,22 @@ def test_a_run_on_the_clock_shows_its_projected_steps_and_never_their_cap(root):
     samples.add_steps(writer, 3)
     assert "step 3 of about 37" in status.card(Visibility(writer.run, OWNER))
     assert json.loads(curves.news([Visibility(writer.run, OWNER)], {}))["steps"] == 37
+
+
+def test_a_visitor_sees_a_tables_classes_only_once_its_run_is_shared(root, tmp_path):
+    (tmp_path / "reviews.csv").write_text(samples.TABLE)
+    writer = samples.begin(root, "run", env=str(tmp_path / "reviews.csv"))
+    samples.add_steps(writer, 2, solved={"layoffs": 0.5})
+    writer.add_episodes("trained_model", None, enumerate([samples.episode(task="layoffs")]))
+    report.write(writer)
+    visibility = Visibility(writer.run, Viewer(False))
+
+    def seen():
+        return json.dumps(visibility.results()), curves.news([visibility], {})
+
+    assert not any("layoffs" in text for text in seen()) and visibility.report().trained_model["all"].episodes == 1
+    share(writer.run, True)
+    assert all("layoffs" in text for text in seen())
 
 
 def test_a_run_of_the_first_release_shows_its_results():

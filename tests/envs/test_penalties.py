@@ -1,9 +1,11 @@
 """With no setting, an invalid, refused or cut-off reply never beats playing on."""
 
 import itertools
+from contextlib import closing
 
 import pytest
 
+from envs import registry
 from envs.attempt import Attempt
 from envs.core import End, Reply
 from envs.random_actions import random_script
@@ -123,3 +125,13 @@ def test_pairs_never_choose_a_refused_move_over_a_costly_ending():
     pairs = list(pairs_from_env(env, max_steps=9))
     assert {pair["chosen_reward"] for pair in pairs} == {0, -40}
     assert not any("wall" in pair["chosen"][0]["content"] for pair in pairs)
+
+
+def test_a_table_that_pays_for_length_still_ranks_a_cut_off_reply_last(tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt\n" + "".join(f"Say {number}\n" for number in range(40)))
+    (tmp_path / "long.py").write_text("def long(completions, **columns):\n    return list(map(len, completions))\n")
+    with closing(registry.load(str(tmp_path / "rows.csv"), {"reward": str(tmp_path / "long.py")})) as env:
+        best_first = ["x" * 20, "x", Reply("x" * 300, cut_off=True), Reply("x" * 200, cut_off=True)]
+        group = [played(env, [reply]) for reply in best_first]
+    assert [episode.reward for episode in group] == [20, 1, 300, 200]
+    assert all(better > worse for better, worse in itertools.pairwise(comparable_rewards(group)))

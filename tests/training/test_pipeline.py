@@ -33,7 +33,7 @@ def test_reward_rises_on_a_tiny_task_and_the_report_says_so(tiny_model, tmp_path
     assert AutoPeftModelForCausalLM.from_pretrained(run.adapter).peft_config["default"].r == 16
     for step in (1, 30):
         groups = {(row["group"], str(row["problem"])) for row in rows(run.path) if row["step"] == step}
-        assert sorted(group for group, _ in groups) == [0, 1, 2, 3]
+        assert sorted(group for group, _ in groups) == list(range(4 + steps[step - 1].replaced_groups))
 
 
 @pytest.mark.parametrize("how", ["in process", "served"])
@@ -164,7 +164,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(tiny_model, tmp_path, monkeyp
     }
     whole = train(tmp_path / "whole", tiny_model, **settings)
     path = prepared(tmp_path / "broken", tiny_model, **settings).path
-    for phase, call in (("base_model", 2), ("warm_start", 2), ("grpo", 3), ("grpo", 2), ("evaluate", 1)):
+    for phase, call in (("base_model", 2), ("warm_start", 2), ("grpo", 8), ("grpo", 4), ("evaluate", 1)):
         stop_at(RunWriter(path), phase, call, monkeypatch)
         assert phase != "grpo" or 0 < max(Run(path).checkpoints) == len(Run(path).steps()) < 10
     pipeline.run(RunWriter(path))
@@ -173,7 +173,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(tiny_model, tmp_path, monkeyp
     assert all(torch.equal(value, expected[name]) for name, value in weights(path).items())
     assert rows(path) == rows(whole.path)
     curves = [[(row.phase, row.step, row.reward) for row in run.validation()] for run in (Run(path), whole)]
-    assert curves[0] == curves[1] and len(curves[0]) == 5
+    assert curves[0] == curves[1] and len(curves[0]) == 3
     assert [(at.step, at.level) for at in Run(path).steps()] == [(at.step, at.level) for at in whole.steps()]
     # TRL shuffles the rows, so the loss that it logs is summed in another order. The gradient is not.
     assert [at.loss for at in Run(path).steps()] == pytest.approx([at.loss for at in whole.steps()], abs=1e-6)

@@ -6,12 +6,13 @@ explores nothing, shares fewer tokens with its group, and looks uncertain while 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-_FEW = 128
+_FEW = 96
 """More allowed tokens than this mean free text, which is left as it is."""
 
 
@@ -30,11 +31,13 @@ def without_respellings(
         return token if token in outcomes and outcomes[token][0] == text else None
 
     bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+    # Only a text that several tokens lead to has been respelled. In free text there is next to none.
+    respelled = [text for text, count in Counter(text for text, _ in outcomes.values()).items() if count > 1]
     for token, (text, after) in outcomes.items():
+        if not any(other.startswith(text) for other in respelled):
+            continue
         texts = [text]
-        if usual(text) in (None, token) and any(
-            other.startswith(text) and other != text for other, _ in outcomes.values()
-        ):
+        if usual(text) in (None, token) and any(other.startswith(text) and other != text for other in respelled):
             # It is only the start of several choices, as `s` is of "sell" and "south".
             texts = [text + more for more, _ in _further(after, vocabulary).values()]
         if texts and all(usual(text) not in (None, token) for text in texts):
@@ -43,7 +46,7 @@ def without_respellings(
 
 
 def is_few(mask: bytes) -> bool:
-    return np.count_nonzero(np.frombuffer(mask, np.uint8)) <= _FEW
+    return int.from_bytes(mask).bit_count() <= _FEW
 
 
 def _further(matcher: LLMatcher, vocabulary: LLTokenizer) -> dict[int, tuple[bytes, LLMatcher]]:

@@ -127,7 +127,8 @@ class Collector:
             return Rollout(Tokens((self._agent.chat.end_of_turn,)), None)
         advantages: list[float] = []
         for turn, choices, advantage in zip(episode.turns, reply_choices(episode), turns, strict=True):
-            push = self._habit.push(turn.reply.text, sum(choice.logprob for choice in choices))
+            logprob = sum(choice.logprob for choice in choices)
+            push = self._habit.push(turn.reply.text, logprob, has_signal=self._scale.weight > 0)
             advantages += [advantage + weight * push] * len(choices)
         *earlier, last = token_rows(episode)
         return Rollout(last, episode.reward, advantages, tuple(earlier))

@@ -76,8 +76,11 @@ class Habit:
     def commonest(self) -> float:
         return max(self.shares.values(), default=0.0)
 
-    def push(self, reply: str, logprob: float) -> float:
-        """An advantage whose gradient is that of log(1 - P(reply)). It does not fade as P nears 1."""
+    def push(self, reply: str, logprob: float, has_signal: bool = True) -> float:
+        """An advantage whose gradient is that of log(1 - P(reply)). It does not fade as P nears 1.
+
+        Until rewards have differed, only a constant is pushed, so that a run with nothing to learn changes nothing.
+        """
         excess = max(0.0, self.shares.get(reply, 0.0) - _TOO_COMMON) / (1 - _TOO_COMMON)
-        strength = _PUSH + _PUSH_ON_A_CONSTANT * excess
+        strength = _PUSH * has_signal + _PUSH_ON_A_CONSTANT * excess
         return -strength * math.exp(logprob) / max(-math.expm1(logprob), _LEAST_DOUBT)

@@ -22,32 +22,42 @@ def ranked_turn_rewards(group: Group) -> list[list[float] | None]:
     """Each episode's `turn_rewards` as training must take them. None for an unscored one.
 
     A penalty is set from the rewards that were seen beforehand, and a reply may earn less than any of them. So the
-    forfeited episodes are moved, together, to below each that was played out.
+    episodes that were forfeited or cut off are moved, together, to below each that was played out.
     """
     ranked = []
     for episode in group:
         shares = None if episode.reward is None else episode.turn_rewards
-        if shares and episode.forfeited:
+        if shares and _is_unfinished(episode):
             shares[-1] = round(shares[-1] + _ranked_return(episode, group) - (episode.reward or 0.0), 10)
         ranked.append(shares)
     return ranked
 
 
+def _is_unfinished(episode: Episode) -> bool:
+    """A table's reward function pays a cut-off text too, and may pay it best."""
+    return bool(episode.turns) and (episode.forfeited or episode.turns[-1].reply.cut_off)
+
+
+def _merit(episode: Episode) -> float | None:
+    return episode.turns[-1].merit if episode.forfeited else episode.reward
+
+
 def _ranked_return(episode: Episode, group: Group) -> float:
     assert episode.reward is not None
-    if not episode.forfeited:
+    if not _is_unfinished(episode):
         return episode.reward
-    peers = [peer for peer in group if peer.reward is not None]
-    whole = [peer.reward or 0.0 for peer in peers if not peer.forfeited]
-    merits = [turn.merit for peer in peers for turn in peer.turns if turn.merit is not None]
+    scored = [peer for peer in group if peer.reward is not None]
+    unfinished = list(filter(_is_unfinished, scored))
+    whole = [peer.reward or 0.0 for peer in scored if not _is_unfinished(peer)]
+    merits = [merit for peer in unfinished if (merit := _merit(peer)) is not None]
 
     def worth(one: Episode) -> float:
         """Cut-off texts keep the order that the environment gives them, above replies with no text to judge."""
         if not merits:
             return one.reward or 0.0
-        return below(min(merits)) if one.turns[-1].merit is None else one.turns[-1].merit
+        return below(min(merits)) if (merit := _merit(one)) is None else merit
 
-    best = max(worth(peer) for peer in peers if peer.forfeited)
+    best = max(map(worth, unfinished))
     drop = max(0.0, best - below(min(whole))) if whole else 0.0
     return round(worth(episode) - drop, 10)
 

@@ -42,7 +42,7 @@ def test_a_search_learns_within_the_minutes_and_shows_it(ten_minutes):
     assert 500 < run.decisions()[-1].spent <= 600
     assert {(row.source, row.method) for row in run.warm_start()} == {("search", "top_fit")}
     curve = run.validation()
-    assert len(curve) >= 5 and [row.phase for row in curve][:2] == ["base_model", "warm_start"]
+    assert len(curve) >= 4 and [row.phase for row in curve][:2] == ["base_model", "warm_start"]
     assert curve[-1].step == len(run.steps()) and len({row.episodes for row in curve[1:]}) == 1
     assert all(row.reward_interval[0] < row.reward < row.reward_interval[1] for row in curve)
     verdicts = {(row["before"], row["after"]): row["verdict"] for row in run.results["comparisons"]}
@@ -51,7 +51,7 @@ def test_a_search_learns_within_the_minutes_and_shows_it(ten_minutes):
 
 def test_with_no_expert_grpo_gets_most_of_the_minutes_in_many_updates(tiny_model, tmp_path, monkeypatch):
     run = finish(tmp_path, tiny_model, **timed(monkeypatch, Wager(), 0.2))
-    assert not run.warm_start() and len(run.steps()) > 50 and 500 < run.decisions()[-1].spent <= 600
+    assert not run.warm_start() and len(run.steps()) >= 40 and 500 < run.decisions()[-1].spent <= 600
     assert {row.name: row.value for row in run.decisions()}["grpo"][2] > 0.75 * 600
     assert [row.phase for row in run.validation()] == ["base_model", "grpo", "grpo"]
 

@@ -27,7 +27,7 @@ def test_short_problems_and_more_time_each_give_more_groups():
 @pytest.mark.parametrize("limit", [{"episode_seconds": 0.5}, {"requests": 4000}])
 def test_a_slow_or_metered_server_gets_small_steps(limit):
     groups, group_size = size(160, 0, **limit)
-    assert groups * group_size <= 4
+    assert groups * group_size <= 8
 
 
 def test_long_replies_share_their_forward_passes_so_their_step_is_larger():

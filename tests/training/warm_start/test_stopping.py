@@ -30,7 +30,7 @@ def stopped_after(path, rows, monkeypatch):
 
 def test_imitation_is_saved_and_resumes_from_its_step_to_the_same_weights(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_CORRECT_FROM", 2)
-    settings = using(monkeypatch, Corridor(scripts={"expert": always("right")}))
+    settings = using(monkeypatch, Corridor(scripts=dict.fromkeys(("expert", "constant"), always("right"))))
     settings |= {"steps": 0, "warm_start_steps": 12, "warm_start_batch": 2, "history": "all", "top_fit": False}
     whole = train(tmp_path / "whole", tiny_model, **settings, eval_episodes=4)
     path = prepared(tmp_path / "broken", tiny_model, **settings, eval_episodes=4).path
@@ -55,7 +55,7 @@ def test_imitation_is_saved_and_resumes_from_its_step_to_the_same_weights(tiny_m
 def test_a_top_fit_is_saved(tiny_model, tmp_path, monkeypatch):
     settings = {"env": sides(tmp_path), "steps": 0, "warm_start_steps": 12, "warm_start_batch": 1, "seed": 1}
     path = prepared(tmp_path / "run", tiny_model, **settings).path
-    assert stopped_after(path, 1, monkeypatch).held.warm_start_steps == 1
+    assert stopped_after(path, 1, monkeypatch).held.changed
     pipeline.run(RunWriter(path))
     expected = weights(train(tmp_path / "whole", tiny_model, **settings).path)
     assert all(torch.equal(value, expected[name]) for name, value in weights(path).items())

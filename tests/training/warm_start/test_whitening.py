@@ -4,7 +4,7 @@ import torch
 from envs.tokens import Choice, Tokens
 from training.config.presets import make_config
 from training.policy import loading
-from training.warm_start.whitening import whiten, whitening_of
+from training.warm_start.whitening import measure, step_through, whitening_of
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -30,7 +30,7 @@ def test_whitening_leaves_the_model_as_it_is_and_changes_its_steps(tiny_model):
         policy = loading.for_training(loading.load(tiny_model, "float32"), make_config({"model": tiny_model}))
         optimiser, seen = torch.optim.AdamW(policy.trainable, lr=1e-3, weight_decay=0.0), []
         if whitens:
-            whiten(optimiser, policy, rows, lambda: None)
+            step_through(optimiser, policy, measure(policy, rows, lambda: None))
         for _ in range(6):
             optimiser.zero_grad()
             seen.append(policy.model(input_ids=ids, labels=ids).loss)
