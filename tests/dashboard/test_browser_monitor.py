@@ -80,7 +80,7 @@ def test_curves_grow_and_a_tick_moves_no_selection_scroll_or_zoom(browser, root)
             "dots => dots.map((dot) => [dot.cx, dot.cy].map((length) => length.baseVal.value))"
         )
         del places[0]  # This dot ends the training curve.
-    assert len(places) == 7 and all(a[0] < b[0] and a[1] > b[1] for a, b in pairwise(places))
+        assert len(places) == 7 and all(a[0] < b[0] and a[1] > b[1] for a, b in pairwise(places))
 
         counts = []
         while len(counts) < 20 and 0 not in counts:
