@@ -60,6 +60,8 @@ def warm_start(job: Job, found: Survey, validator: Validator, allowance: Allowan
     writer.rewind("warm_start", saved["step"] if saved else 0)
     total = None if source == "adapter" or allowance.limited else config.warm_start_steps
     writer.begin("warm_start", total, saved["step"] if saved else 0)
+    if not saved:
+        validator.start_from(start)
     if has_no_teacher and _grpo_can_teach(job, found, validator, source):
         writer.notice("warm_start", "There is no warm start: GRPO has episodes to compare, and gets all the time.")
         return None
@@ -86,8 +88,6 @@ def warm_start(job: Job, found: Survey, validator: Validator, allowance: Allowan
     student = Student(job, source, validator)
     if saved:
         student.restore(saved)
-    else:
-        validator.start_from(start)
     teacher = _teacher(job, found, source, str(origin), allowance)
     if not saved and source != "dpo" and config.warm_start_steps >= WORTH_A_TRIAL and can_fit_top(job):
         try:
