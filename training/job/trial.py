@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -14,6 +15,7 @@ from training.job.budget import OutOfTime
 from training.job.job import Job
 from training.job.survey import Survey
 from training.policy.agent import reply_choices, token_rows
+from training.policy.fields import list_actions
 from training.policy.window import shared_length
 from training.rollout import ScriptedAgent
 from training.rollout.constant import ConstantAgent
@@ -38,13 +40,16 @@ class Trial:
     """What each other episode adds. It is little where episodes meet the same observations."""
     calls: float = 0.0
     """The choices in a group's longest episode. Each takes a forward pass, however many episodes share it."""
+    few_actions: bool = False
 
     @property
     def has_signal(self) -> bool:
         return self.promising >= max(1, min(_ENOUGH, self.groups / 4))
 
     def tokens(self, group_size: int) -> float:
-        return self.first_tokens + (group_size - 1) * self.further_tokens
+        """Among a few actions, further episodes mostly repeat earlier ones, and more so as the policy settles."""
+        others = (SIZE - 1) * math.log(group_size, SIZE) if self.few_actions else group_size - 1
+        return self.first_tokens + others * self.further_tokens
 
 
 def trial(job: Job, found: Survey, weights: str, seconds_an_episode: float) -> Trial:
@@ -76,7 +81,9 @@ def _played(job: Job, found: Survey, seconds_an_episode: float) -> Trial:
     first = fmean(_distinct_tokens([episode], prompt) for group in groups for episode in group)
     further = (fmean(_distinct_tokens(group, prompt) for group in groups) - first) / (SIZE - 1)
     calls = fmean(max(sum(map(len, reply_choices(episode))) for episode in group) for group in groups)
-    return Trial(len(groups), promising, first, further, calls)
+    return Trial(
+        len(groups), promising, first, further, calls, list_actions(env.action_format, config.fixed_fields) is not None
+    )
 
 
 def _is_promising(job: Job, group: Group) -> bool:

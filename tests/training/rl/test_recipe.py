@@ -8,15 +8,20 @@ from training.job.trial import Trial
 from training.rl.recipe import step_size
 
 
-def size(first, further, seconds=240, episode_seconds=0.001, requests=math.inf, processes=1, calls=8):
+def size(
+    first, further, seconds=240, episode_seconds=0.001, requests=math.inf, processes=1, calls=8, few_actions=False
+):
     found = Survey(episode_seconds, 9, 8, first, 0.002, False, [], 0, {})
     return step_size(
-        found, Trial(2, 2, first, further, calls), Allowance(None, "grpo", 0, seconds, 0, requests), processes
+        found,
+        Trial(2, 2, first, further, calls, few_actions),
+        Allowance(None, "grpo", 0, seconds, 0, requests),
+        processes,
     )
 
 
 def test_groups_are_large_where_their_episodes_share_tokens_and_small_where_they_do_not():
-    assert size(160, 0)[1] == 16 and size(80, 60)[1] == 4
+    assert size(160, 0)[1] == 16 and size(80, 60)[1] == 4 and size(80, 60, few_actions=True)[1] == 16
 
 
 def test_short_problems_and_more_time_each_give_more_groups():
