@@ -16,7 +16,7 @@ from training.runs import Run
 from training.runs.records import StepRow
 
 LOSS_NOTE = (
-    "GRPO's loss need not fall: advantages cancel within a group, apart from differences in length. "
+    "GRPO's loss need not fall: advantages cancel within a group, apart from differences in length and exploration. "
     "Judge a run by its reward and fix rate."
 )
 
