@@ -258,7 +258,7 @@ def tree(config: RunConfig, weights: str | None, meter: _Meter, skips_flat: bool
         meter.backward += sum(map(len, runs))
         real_backward(decoder, runs, *args)
 
-    def train(job: Job, *args: Any) -> None:
+    def train(job: Job, *args: Any) -> Any:
         models.append(job.engine.policy.model)
         if weights:
             job.engine.policy.take_weights(Path(weights))
@@ -269,7 +269,7 @@ def tree(config: RunConfig, weights: str | None, meter: _Meter, skips_flat: bool
             mock.patch.object(Decoder, "backward", backward),
             mock.patch.object(Engine, "backward", real_update if skips_flat else update_flat_groups_too),
         ):
-            real_train(job, *args)
+            return real_train(job, *args)
 
     with mock.patch.object(trainer, "train", train):
         return _run(config, folder), models[0]
@@ -303,7 +303,8 @@ def contend(
     if name == "warm start":
         shutil.copytree(_run(make_config(settings | {"steps": 0}), folder).path / "adapter", str(weights))
         return {}
-    config, meter = make_config(settings | {"warm_start": "auto", "warm_start_steps": 0}), _Meter()
+    as_stock = {"credit": "episode", "scale_rewards": "group", "exploration": 0, "flat_retries": 0}
+    config, meter = make_config(settings | as_stock | {"warm_start": "auto", "warm_start_steps": 0}), _Meter()
     torch.backends.mkldnn.enabled = "without oneDNN" not in name
     if name in ("stock", "tune"):
         with closing(registry.load(config.env)) as env:

@@ -220,7 +220,9 @@ class _Phases:
                     "teacher, an earlier run's adapter, or sft or dpo on a file), an easier level, or a larger model.",
                 )
         episodes = job.config.groups * job.config.group_size
-        if job.config.minutes and allowance.share_of(seconds, self._survey.requests) * episodes * _WITH_UPDATE > 1:
+        # A fitted step of more than a pair is known to fit, since its episodes' shared tokens were counted.
+        may_not_fit = job.config.minutes and not (job.config.fit_to_minutes and job.config.group_size > 2)
+        if may_not_fit and allowance.share_of(seconds, self._survey.requests) * episodes * _WITH_UPDATE > 1:
             job.writer.notice(
                 "no_grpo",
                 f"GRPO took no step: the budget had no room left for {episodes} episodes. Raise minutes or "
