@@ -40,7 +40,7 @@ class Movement(TrainerCallback):
         """The share of the scheduled rate that an update is given."""
         self.applied = 1.0
         """The share that the last update ended up with."""
-        self.figures: dict[str, float | None] = {}
+        self.figures: dict[str, Any] = {}
         """Fields of the last update's row."""
 
     def on_pre_optimizer_step(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
