@@ -16,6 +16,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import training.policy  # noqa: F401 - it keeps TRL and PEFT from fetching kernels, so it comes before them
+
+# isort: split
 import psutil
 import torch
 from datasets import Dataset
