@@ -135,9 +135,8 @@ class Budget:
 
     def share(self, name: str, share: float, assured: bool = False) -> Allowance:
         """This share of the whole budget, or what is left. A late measurement still gets half of its time, or all."""
-        seconds = min(
-            share * self.seconds, max(self.seconds - self.spent, share * self.seconds / (1 if assured else 2))
-        )
+        whole = share * self.seconds
+        seconds = whole if assured else min(whole, max(self.seconds - self.spent, whole / 2))
         requests = min(share * self.max_requests, self.max_requests - self.requests)
         return replace(self.allow(name, seconds, requests), assured=assured)
 
