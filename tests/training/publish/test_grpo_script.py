@@ -83,7 +83,10 @@ def test_a_run_from_an_adapter_is_tracked_survives_a_refused_push_and_ends_with_
     assert ended.returncode == 0, ended.stderr
     run = Run(tmp_path / "run-2")
     assert run.status.state == "finished" and len(run.steps()) == 2 and "403" in run.notices["push_failed"]
-    assert "| fix rate |" in ended.stdout.partition("## Comparisons")[2] and ended.stdout.rstrip().endswith("|")
+    comparisons = ended.stdout.partition("## Comparisons")[2]
+    assert "| Warm start " in comparisons and ended.stdout.rstrip().endswith("|")
+    # GRPO has a row only if it changed the weights, and this model's groups may all be flat.
+    assert ("| GRPO " in comparisons) == any(row.grad_norm for row in run.steps())
     (tracked,) = run.path.glob(".wandb/wandb/offline-run-*/*.wandb")
     for name in (b"train/loss", b"train/flat_groups", b"test/base_model/total_reward"):
         assert name in tracked.read_bytes()
