@@ -23,7 +23,7 @@ from training.policy.scorers import Scorer, Scores
 from training.policy.tree.decoder import Decoder, Unsupported
 from training.policy.tree.lanes import Step, capture_graph
 from training.policy.tree.memory import Memory
-from training.policy.tree.products import HAS_FAST_BFLOAT16
+from training.policy.tree.products import HAS_FAST_BFLOAT16, rounded_operands
 from training.policy.tree.sampler import TreeSampler
 from training.policy.tree.scorer import TreeScorer
 
@@ -70,7 +70,7 @@ class Engine:
         self.may_checkpoint = True
         """Whether an update that runs out of memory may turn activation checkpointing on."""
         self._decoder: Decoder | None = None
-        self._keeping = False
+        self._keeping = self._rounds = False
         accelerated = policy.device.type != "cpu" if accelerated is None else accelerated
         if name == "tree":
             try:
@@ -117,7 +117,7 @@ class Engine:
 
     @contextmanager
     def rounding(self) -> Iterator[None]:
-        """Inside this block, the layers' frozen weights multiply in bfloat16 on a processor that is faster at that."""
+        """Inside this block, the layers multiply in bfloat16 on a processor that is faster at that."""
         self._round_products(HAS_FAST_BFLOAT16)
         try:
             yield
@@ -128,6 +128,7 @@ class Engine:
         self.sampler.forget()
         if self._decoder:
             self._decoder.round_products(rounds)
+            self._rounds = rounds
 
     def score(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[Scores]:
         return self._within_memory(lambda: self.scorer.score(rows, self.budget, temperature))
@@ -178,7 +179,7 @@ class Engine:
     def _within_memory(self, work: Callable[[], _Result], is_update: bool = False) -> _Result:
         while True:
             try:
-                with self.policy.autocast(), sdpa_kernel(_ATTENTION_KERNELS):
+                with self.policy.autocast(), sdpa_kernel(_ATTENTION_KERNELS), rounded_operands(self._rounds):
                     return work()
             except RuntimeError as error:
                 if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):

@@ -54,9 +54,18 @@ class Blocks(AttentionLayout):
     """Consecutive new nodes attend in dense blocks, each to the nodes that any of them needs."""
 
     def __init__(
-        self, heads: Heads, nodes: Tensor, rotation: Tensor, runs: Sequence[NodeRun], overhead: int, dtype: torch.dtype
+        self,
+        heads: Heads,
+        nodes: Tensor,
+        rotation: Tensor,
+        runs: Sequence[NodeRun],
+        overhead: int,
+        dtype: torch.dtype,
+        rounds: bool = False,
     ) -> None:
+        """With `rounds`, it attends in bfloat16, by plain products: a CPU does those twice as fast as torch's kernel."""
         super().__init__(heads, nodes, rotation)
+        self._rounds, dtype = rounds, torch.bfloat16 if rounds else dtype
         self._counts: list[int] = []
         self._keys: list[Tensor] = []
         self._masks: list[Tensor] = []
@@ -70,12 +79,18 @@ class Blocks(AttentionLayout):
             self._masks.append(mask.repeat(heads.share, 1))
 
     def attend(self, queries: Tensor, memory: Tensor, scale: float) -> Tensor:
-        heads, results = self.heads, []
+        heads, results, dtype = self.heads, [], queries.dtype
+        if self._rounds:
+            queries = queries.bfloat16()
         for part, rows, mask in zip(queries.split(self._counts), self._gathered(memory), self._masks, strict=True):
             keys, values = rows.transpose(0, 1)[None].chunk(2, 1)
             # Heads that share a key head are stacked as more queries, so that keys are not copied for each.
             stacked = part.transpose(0, 1).reshape(1, heads.keys, -1, heads.width)
-            attended = functional.scaled_dot_product_attention(stacked, keys, values, mask, scale=scale)
+            if self._rounds:
+                weights = torch.baddbmm(mask, stacked[0], keys[0].bfloat16().mT, alpha=scale).softmax(-1)
+                attended = torch.bmm(weights, values[0].bfloat16()).to(dtype)[None]
+            else:
+                attended = functional.scaled_dot_product_attention(stacked, keys, values, mask, scale=scale)
             results.append(attended.squeeze(0).unflatten(1, (heads.share, -1)).permute(2, 0, 1, 3))
         return (torch.cat(results) if len(results) > 1 else results[0]).flatten(1)
 

@@ -188,7 +188,7 @@ class Decoder:
         send = partial(to_device, device=self.device)
         nodes = send([node for run in runs for node in run.nodes])
         rotation = self.rotation(self.angles(send([depth for run in runs for depth in range(run.start, run.end)])))
-        return Blocks(self.heads, nodes, rotation, runs, _BLOCK_OVERHEAD[self.accelerated], self.dtype)
+        return Blocks(self.heads, nodes, rotation, runs, _BLOCK_OVERHEAD[self.accelerated], self.dtype, self._rounds)
 
 
 def _is_trained(module: torch.nn.Module) -> bool:

@@ -11,7 +11,8 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -59,6 +60,19 @@ def by_bfloat16(weight: Tensor, bias: Tensor | None = None) -> Product:
     """As `by_half`, but right to only about three digits. With `HAS_FAST_BFLOAT16`, many rows take half the time."""
     packed, bias = pack(weight.bfloat16().contiguous()), bias if bias is None else bias.bfloat16()
     return lambda x: linear(x.bfloat16(), packed, bias).float()
+
+
+@contextmanager
+def rounded_operands(rounds: bool) -> Iterator[None]:
+    """With `rounds`, torch gives its own float32 products to oneDNN, which reads their operands as bfloat16."""
+    matmul = torch.backends.mkldnn.matmul
+    before = matmul.fp32_precision
+    if rounds:
+        matmul.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def pack(weight: Tensor, reusing: Tensor | None = None) -> Tensor:
