@@ -17,7 +17,7 @@ RANDOM_PLAY, FIELDS, CONSTANT, TRIAL = 0.02, 0.02, 0.012, 0.025
 """The most that each part of the probe takes."""
 BASELINES, EARLIER_TEST, FINAL_TEST, FURTHER_TEST = 0.015, 0.035, 0.055, 0.025
 VALIDATION_POINT = 0.017
-WARM_START, EXPLORING = 0.7, 0.28
+WARM_START, EXPLORING = 0.85, 0.28
 """Of what is left for training. Exploring is a weak teacher, and is there only to give GRPO something to compare."""
 
 

@@ -15,6 +15,7 @@ from training.warm_start.lessons import Lesson, lessons_of
 
 _OPENINGS, _DETOURS = 1.6, 0.35
 """For each example: further first turns, which meet many wordings cheaply, and the chance that it opens wrongly."""
+_NEAR_MISSES = 0.5
 
 
 class _Corrected:
@@ -77,12 +78,14 @@ class Demonstrator:
         return lessons
 
     def _misreading(self, problems: Sequence[Problem]) -> Agent:
-        """Opens a share of the problems as the expert opens some other one."""
+        """Opens a share of the problems as the expert opens some other one. One of the same task is a near miss."""
         config, others = self._arena.config, dict[Problem, Problem]()
         for problem in problems:
             rng = random.Random(key_of(config.seed, "detour", problem))
             if self._branches and rng.random() < _DETOURS:
-                (others[problem],) = self._problems(1, rng.randrange(SEEDS))
+                seed = rng.randrange(SEEDS)
+                near = self._arena.env.problem(seed, "train", problem.level, problem.task)
+                others[problem] = near if rng.random() < _NEAR_MISSES else self._problems(1, seed)[0]
         opened = zip(others, self._openings(list(others.values())), strict=True)
         return _Misreading({problem: episode.turns[0].reply for problem, episode in opened if episode.turns})
 

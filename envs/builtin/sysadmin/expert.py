@@ -186,6 +186,8 @@ class _Case:
                 command = FIXES["nginx_syntax"] if _STRAY_LINE.search(move.error) else REPORTS["error"]
             case "pid_file" if output.endswith("CMD"):
                 command = FIXES["stale_pid"]
+            case "pid_file" if row := re.search(r"CMD\n *(\d+) ", output):
+                command, slots = REPORTS["process"], {"pid": row[1]}
             case "path" if is_missing:
                 command = FIXES["missing_directory"]
             case "path" if move.error:

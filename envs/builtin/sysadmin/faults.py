@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Literal, NamedTuple
@@ -41,6 +42,7 @@ NEEDED = {
 
 Half of the needed ones are text, or a model would learn that all text is junk.
 """
+_IS_TEXT = re.compile(r"\.(?:aof|yml|php|py|key|env)$")
 _KERNEL_THREADS = ("kswapd0", "jbd2/sda1-8", "kworker/u8:2", "md0_resync")
 
 
@@ -157,7 +159,7 @@ def _needed_process(build: Builder, victim: App, resource: _Resource) -> Slots:
 def _damaged_file(build: Builder, victim: App) -> Slots:
     error, template = build.rng.choice(list(DAMAGE.items()))
     path = template.format(build.word())
-    build.valuable(path, f"the only copy of {path}, damaged\n")
+    build.valuable(path, bulky(1, f"the only copy of {path}, damaged\n", _TEXT if _IS_TEXT.search(path) else "data"))
     victim.damage = error.format(path=path)
     build.machine.finding = Finding((path,), partial(setattr, victim, "damage", None))
     return {"path": path}
@@ -190,6 +192,20 @@ def _wrong_owner(build: Builder, victim: App) -> Slots:
 
 def _stale_pid(build: Builder, victim: App) -> Slots:
     build.files.write(victim.pid_file, f"{build.machine.new_pid()}\n")
+    return {"path": victim.pid_file}
+
+
+def _running_copy(build: Builder, victim: App) -> Slots:
+    """Somebody has started the service by hand, so its pid file only looks stale."""
+    machine, process = build.machine, build.user_process(build.rng.choice(build.staff), is_job=True)
+    process.name, process.command, process.pid_file = victim.name, victim.command, victim.pid_file
+    machine.spawn(process)
+
+    def remedy() -> None:
+        del machine.processes[process.pid]
+        machine.files.remove(victim.pid_file)
+
+    machine.finding = Finding((str(process.pid), victim.pid_file), remedy)
     return {"path": victim.pid_file}
 
 
@@ -246,6 +262,7 @@ FAMILIES: Mapping[str, Family] = {
     "large_process": Family(partial(_needed_process, resource="memory"), "memory", ("memory_hog",)),
     "damaged_file": Family(_damaged_file, "service", ("damaged_file",)),
     "port_conflict": Family(partial(_needed_process, resource="port"), "service", ("port_bound",)),
+    "running_copy": Family(_running_copy, "service", ("stale_pid",)),
     "false_alarm": Family(
         _false_alarm, "service", ("runaway_process", "runaway_process", "memory_hog", "disk_full", "damaged_file")
     ),

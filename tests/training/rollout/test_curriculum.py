@@ -100,7 +100,7 @@ def test_a_steps_figures_leave_out_unscored_episodes():
 
 
 PINNED = {
-    "sysadmin": "37df4f4e17e34fea",
+    "sysadmin": "888e57d3cd19d1b0",
     "debugger": "32218a3cfb06bdf9",
     "api-testing": "8733a126142bf4bf",
     "authz": "ca9484207fcc0a1b",

@@ -52,6 +52,7 @@ REPORTS = {
     **dict.fromkeys(("needed_file", "nginx_typo", "damaged_file"), "# Please look at <path>."),
     **dict.fromkeys(("busy_process", "large_process"), "# PID <pid> is at work."),
     "port_conflict": "# <name> has port <port>.",
+    "running_copy": "# <path> belongs to a copy that still runs.",
     "false_alarm": "# Nothing is wrong.",
 }
 
@@ -89,6 +90,8 @@ def test_a_report_is_no_way_out_of_a_fault_that_can_be_fixed(lab):
     [
         ("needed_file", "truncate -s 0 <path>"),
         ("damaged_file", "rm <path>"),
+        ("running_copy", "rm <path>"),
+        ("running_copy", "kill $(cat <path>)"),
         *((task, "kill <pid>") for task in ("busy_process", "large_process", "port_conflict")),
     ],
 )
