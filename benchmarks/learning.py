@@ -178,8 +178,8 @@ def against_stock(run: Run, task: Any, enough: float, recipes: int) -> float:
 
 def from_reward_alone(out: Path, name: str, seeds: Sequence[int], recipes: int) -> list[bool]:
     task, met, shares, ratios, enough = _TASKS[name], [], [], [], 10 if name == "Wards" else 3
-    for run, in_time in seeded(out / name, seeds, 5, env=f"{tasks.__file__}:{name}", minutes=5):
-        met += [in_time[0], judge("Warm-start steps", len(run.warm_start()), most=0)]
+    for run, in_time in seeded(out / name, seeds, 5, env=f"{tasks.__file__}:{name}", minutes=5, warm_start_steps=0):
+        met.append(in_time[0])
         shares.append(share_of_the_way(run, task.best, task.constant))
         ratios += [against_stock(run, task, enough, recipes)] if recipes else []
     if ratios:

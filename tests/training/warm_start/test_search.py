@@ -40,6 +40,30 @@ def test_values_are_pooled_over_similar_observations_where_none_comes_twice():
     assert policy.regression and len(right) > 1000 and sum(right) > 0.97 * len(right)
 
 
+class Lender(Toy):
+    """Every loan earns 1 at once. One to a gambler costs 2 two turns later, which no observation shows."""
+
+    action_format, max_turns = choice("lend", "refuse"), 8
+
+    def begin(self, rng):
+        return {"client": rng.choice(["farmer", "gambler"]), "due": [0, 0]}
+
+    def show(self, state):
+        return f"A {state['client']} wants a loan."
+
+    def act(self, state, action, rng):
+        lends = action["move"] == "lend"
+        state["due"].append(2 * (lends and state["client"] == "gambler"))
+        state["client"] = rng.choice(["farmer", "gambler"])
+        return float(lends - state["due"].pop(0)), False
+
+
+@pytest.mark.slow
+def test_a_cost_that_falls_due_later_is_laid_on_the_action_that_caused_it():
+    lessons = searched(Lender(), 10)[2]
+    assert lessons == {"A farmer wants a loan.": {"lend": 1.0}, "A gambler wants a loan.": {"refuse": 1.0}}
+
+
 class RunningScore(Corridor):
     """Pays the place reached so far. Summed, that would pay for dawdling near the goal."""
 

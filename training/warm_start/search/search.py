@@ -11,13 +11,13 @@ import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 import torch
 
 from envs.actions import ActionFormat, Legal, allows
 from envs.core import Agent, End, Environment, Episode, Problem, Reply, key_of
+from training.report.statistics import paired
 from training.warm_start.search.regression import MOST_STEPS, Features, Regression
 from training.warm_start.search.table import END, ValueTable
 
@@ -26,7 +26,7 @@ Choices = list[tuple[str, float]]
 """Replies for one state, each with the chance that it is the best."""
 
 _EXPLORING = 0.7
-_DISCOUNTS = (0.0, 0.9)
+_DISCOUNTS = (0.0, 0.95)
 """For the regression. Where turns are independent, later rewards are only noise; playing tells which is so."""
 _RARELY_NEW = 0.02
 _MOST_STATES = 6000
@@ -54,6 +54,8 @@ class SearchPolicy:
     actions: ListedActions
     table: ValueTable
     regression: Regression | None = None
+    trusts_table: bool = True
+    """If not, the regression decides in every state."""
 
     def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
         states = [(_state(episode), self.actions.allowed(episode.last.legal)) for episode in episodes]
@@ -75,7 +77,7 @@ class SearchPolicy:
     def _ranked(self, states: Sequence[tuple[str, tuple[int, ...]]]) -> list[list[tuple[float, float, str]]]:
         """For each state, the value, its error and the reply of each action, best first."""
         table, replies = self.table, self.actions.replies
-        new = [text for text, _ in states if text not in table.states or not table.knows(table.states[text])]
+        new = [text for text, _ in states if not (self.trusts_table and table.knows_text(text))]
         guessed = dict(zip(new, self.regression.values(new), strict=True)) if self.regression else {}
         ranked = []
         for text, allowed in states:
@@ -147,20 +149,35 @@ class Search:
         """The best policy that the episodes so far give. `rivals_play` plays the same fresh problems each time."""
         table = self._table
         table.update()
-        unknown = sum(count for text, count in self._met.items() if not table.knows(table.states[text]))
-        policy = SearchPolicy(self._actions, table)
-        if (unknown <= _RARELY_NEW * self._met.total() and self.turns > self.episodes) or len(self._steps) < 16:
+        policy, has_turns = SearchPolicy(self._actions, table), self.turns > self.episodes
+        is_covered = has_turns and self.is_covered
+        # The table's values hold only if an observation is the whole state. With a debt that falls due later, or
+        # anything else that is hidden, outcomes look like chance, and the regression's plain returns do better.
+        may_hide_state = has_turns and table.noisy
+        if (is_covered and not may_hide_state) or len(self._steps) < 16:
             return policy
         observations, taken, returns = zip(*self._steps, strict=True)
-        features, rivals = Features(observations), [policy] if self.turns > self.episodes else []
+        features, rivals = Features(observations), list[SearchPolicy]()
         rows = features(observations)
         for targets in dict.fromkeys(zip(*returns, strict=True)):
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(self._seed)
                 regression = Regression(features, self._actions.listed)
                 regression.fit(rows, taken, targets)
-            rivals.insert(-1, SearchPolicy(self._actions, table, regression))
-        return max(rivals, key=lambda rival: _mean_reward(rivals_play(rival))) if len(rivals) > 1 else rivals[0]
+            trusts = [True] * (not is_covered) + [False] * may_hide_state
+            rivals += [SearchPolicy(self._actions, table, regression, trust) for trust in trusts]
+        if not has_turns:
+            return rivals[0]
+        scored = [([episode.reward or 0.0 for episode in rivals_play(rival)], rival) for rival in (*rivals, policy)]
+        rewards, best = max(scored, key=lambda pair: sum(pair[0]))
+        is_proven = bool(rewards) and paired(scored[-1][0], rewards).verdict == "better"
+        return best if is_proven or not is_covered else policy
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether good play seldom meets a state that the table does not know."""
+        unknown = sum(count for text, count in self._met.items() if not self._table.knows_text(text))
+        return unknown <= _RARELY_NEW * self._met.total()
 
     def lessons(self, policy: SearchPolicy) -> list[tuple[str, Choices]]:
         """States and what to do in them, with those that good play meets most often first."""
@@ -220,7 +237,3 @@ class Search:
 
 def _explores(episode: Episode) -> bool:
     return episode.key % 100 < 100 * _EXPLORING
-
-
-def _mean_reward(episodes: Sequence[Episode]) -> float:
-    return fmean([episode.reward for episode in episodes if episode.reward is not None] or [0.0])

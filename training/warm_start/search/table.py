@@ -54,6 +54,9 @@ class ValueTable:
         tries, least = self.tries[state], 2 if self.noisy else 1
         return all((state, action) in self.values and tries[action] >= least for action in self.allowed[state])
 
+    def knows_text(self, observation: str) -> bool:
+        return observation in self.states and self.knows(self.states[observation])
+
     def update(self) -> None:
         """Works out `values` from all that has been added."""
         if not self._outcomes:

@@ -28,7 +28,7 @@ _SHARE_FOR_BASELINE = 0.01
 _MOST_TURNS = 300_000
 _TURNS_AN_EXAMPLE = 100
 """With no limit on time, the search takes this many turns for each example that the warm start has steps for."""
-_ROUND, _TRIAL = 256, 200
+_ROUND, _TRIAL = 256, 500
 _STATES_AN_EXAMPLE = 3
 """A state is one turn, where other teachers' examples are whole episodes."""
 
@@ -41,9 +41,9 @@ def search_teacher(arena: Arena, examiner: Examiner, run: Path, found: Measureme
     )
     allowance = warm_start.part("search", _SHARE_IF_SLOW if is_slow else _SHARE)
     if saved is None:
-        policy, states = arena.ranks.first(lambda: _search(arena, found, allowance))
+        policy, states, is_complete = arena.ranks.first(lambda: _search(arena, found, allowance))
         examiner.teacher("search", policy, _SHARE_FOR_BASELINE)
-        saved = {"complete": policy.regression is None, "states": states}
+        saved = {"complete": is_complete, "states": states}
         arena.ranks.first(lambda: files.write_json(path, saved))
     states = saved["states"]
     allowance.reading("end")
@@ -60,8 +60,10 @@ def search_teacher(arena: Arena, examiner: Examiner, run: Path, found: Measureme
     return Teacher(lessons, max(1, -(-len(states) // size)), saved["complete"] and not found.one_turn)
 
 
-def _search(arena: Arena, found: Measurements, allowance: Allowance) -> tuple[SearchPolicy, list[tuple[str, Choices]]]:
-    """This runs on rank 0 alone, and sees training problems only."""
+def _search(
+    arena: Arena, found: Measurements, allowance: Allowance
+) -> tuple[SearchPolicy, list[tuple[str, Choices]], bool]:
+    """The policy, its lessons, and whether those are all there is. Runs on rank 0 alone, on training problems."""
     config, env = arena.config, arena.env
     actions = list_actions(env.action_format, config.fixed_fields) or []
     search, drawn = Search(env, actions, arena.play, config.seed), 0
@@ -90,7 +92,7 @@ def _search(arena: Arena, found: Measurements, allowance: Allowance) -> tuple[Se
             drawn += count
     trial = [
         (problem, key_of("trial", problem))
-        for problem in fresh(affordable(0.05, _TRIAL), first_problem(config, "trial"))
+        for problem in fresh(affordable(0.03, _TRIAL), first_problem(config, "trial"))
     ]
 
     def rivals_play(agent: Agent) -> Sequence[Episode]:
@@ -100,4 +102,4 @@ def _search(arena: Arena, found: Measurements, allowance: Allowance) -> tuple[Se
     states = search.lessons(policy)
     how = "a regression on words" if policy.regression else "a table"
     _log.info("The search played %d episodes, and has %d states to teach from %s", search.episodes, len(states), how)
-    return policy, states
+    return policy, states, policy.regression is None or search.is_covered
