@@ -26,7 +26,7 @@ _TOKENS_A_PROBLEM = 40
 """Each open problem takes this much of the token budget. The sampler's cache holds several times that."""
 _BATCH = 32
 _TURNS_A_BATCH = 4000
-_OVERRUN = 3.0
+_OVERRUN = 2.0
 """Episodes under way are abandoned once they have taken this many times their allowance."""
 
 

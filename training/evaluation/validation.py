@@ -132,8 +132,9 @@ class Validator:
         started, drafts = budget.spent, engine.state()
         episodes = self._play(phase, step)
         engine.restore(drafts)  # Training goes on as if nothing had been sampled.
-        if episodes and phase != "base_model":
-            seconds = (budget.spent - started) / len(episodes)
+        if phase != "base_model":
+            # If none could be finished, the next measurement starts with a single episode.
+            seconds = (budget.spent - started) / max(1, len(episodes))
             self.episode_cost = Cost(seconds=seconds, requests=self.episode_cost.requests)
         return self._record(phase, step, episodes)
 

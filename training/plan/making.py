@@ -20,8 +20,8 @@ _HOPELESS = 0.3
 """Of a step. Costs are estimates, so GRPO is tried unless far less than one step fits."""
 _LEAST_VALIDATED = 2
 _LEAST_BATCH, _MANY_EPISODES = 12, 48
-_WRITING = 2
-"""A token that is sampled costs at least this many times one that is read."""
+_WRITING = 3
+"""What each token that an untrained model may write costs, in tokens read. Such a model also takes more turns."""
 
 
 def make_plan(config: RunConfig, measured: Measurements) -> Plan:
