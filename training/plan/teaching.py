@@ -49,20 +49,16 @@ def is_left_to_a_trial(config: RunConfig, teacher: str) -> bool:
 def choose_source(config: RunConfig, measured: Measurements, training: Allotment) -> tuple[str | None, dict[str, str]]:
     """The warm start's source, or None, and what the user is told. `training` is all the budget for training."""
     source = measured.teacher
-    can_search = measured.few_actions and (measured.history == 0 or measured.one_turn)
     if config.warm_start_steps == 0 and source != "adapter":
         return None, {}
-    if source == "search" and not can_search:
-        raise BadInput(
-            "The search needs actions that can be listed, and one turn or a history of 0. Set history to 0 if each "
-            "observation shows the whole state, or set warm_start to explore."
-        )
+    if source == "search" and not measured.few_actions:
+        raise BadInput("The search needs actions that can be listed. Set warm_start to explore, or name a teacher.")
     if is_left_to_a_trial(config, source) and measured.has_signal:
         is_long = measured.group is not None and measured.group.tokens(TRIAL_SIZE) > _LONG_GROUP
-        if not (can_search and config.preset == "quick" and is_long):
+        if not (measured.few_actions and config.preset == "quick" and is_long):
             return None, {"warm_start": "There is no warm start: GRPO has episodes to compare, and gets all the time."}
     if source == "auto":
-        source = "search" if can_search else "explore"
+        source = "search" if measured.few_actions else "explore"
     if source == "explore" and training.episodes(measured.random) < _LEAST_EXPLORED:
         cause = (
             "episodes are too costly to explore within the budget. Raise minutes, or name a teacher or a data file in "

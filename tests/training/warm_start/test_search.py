@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 
@@ -9,14 +10,15 @@ from training.rollout import play
 from training.warm_start.search.search import Search
 
 
-def searched(env, rounds, tries=1):
-    search = Search(env, list_actions(env.action_format, None), lambda agent, entries: play(env, agent, entries), 0)
+def searched(env, rounds, tries=1, history=0):
+    search = Search(env, list_actions(env.action_format, None), partial(play, env), 0, history)
     for number in range(rounds):
         search.explore([env.problem(64 * number + seed) for seed in range(64)], tries)
     fresh = [(env.problem(10**6 + seed), key_of(seed)) for seed in range(100)]
     policy = search.policy(lambda agent: play(env, agent, fresh))
     lessons = {
-        state: {json.loads(reply)["move"]: chance for reply, chance in moves} for state, moves in search.lessons(policy)
+        " ".join(state): {json.loads(reply)["move"]: chance for reply, chance in moves}
+        for state, moves in search.lessons(policy)
     }
     return search, policy, lessons
 
@@ -62,6 +64,31 @@ class Lender(Toy):
 def test_a_cost_that_falls_due_later_is_laid_on_the_action_that_caused_it():
     lessons = searched(Lender(), 10)[2]
     assert lessons == {"A farmer wants a loan.": {"lend": 1.0}, "A gambler wants a loan.": {"refuse": 1.0}}
+
+
+class Password(Toy):
+    """The word is shown once, and is asked for after a pause."""
+
+    action_format, max_turns = choice("red", "blue"), 2
+
+    def begin(self, rng):
+        return {"word": rng.choice(["red", "blue"]), "turn": 0}
+
+    def show(self, state):
+        return "Which?" if state["turn"] else f"Remember {state['word']}."
+
+    def act(self, state, action, rng):
+        state["turn"] += 1
+        return float(state["turn"] == 2 and action["move"] == state["word"]), state["turn"] == 2
+
+
+def test_with_a_history_a_state_is_all_that_the_model_is_shown():
+    lessons = searched(Password(), 3, history=5)[2]
+    assert lessons == {
+        f'Remember {word}. {{"move": "{first}"}} Which?': {word: 1.0}
+        for word in ("red", "blue")
+        for first in ("red", "blue")
+    }
 
 
 class RunningScore(Corridor):

@@ -63,7 +63,7 @@ class Blocks(AttentionLayout):
         dtype: torch.dtype,
         rounds: bool = False,
     ) -> None:
-        """With `rounds`, it attends in bfloat16, by plain products: a CPU does those twice as fast as torch's kernel."""
+        """With `rounds`, it attends in bfloat16, by plain products, which a CPU does twice as fast as the kernel."""
         super().__init__(heads, nodes, rotation)
         self._rounds, dtype = rounds, torch.bfloat16 if rounds else dtype
         self._counts: list[int] = []

@@ -12,10 +12,13 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from training.warm_start.search.table import State
 
 _TOKEN = re.compile(r"-?\d+(?:\.\d+)?|[^\W\d]+")
 _MOST_TOKENS = 300
@@ -26,31 +29,39 @@ _WIDTH, _BATCH, _MOST_UPDATES, _LOOK_EVERY = 64, 512, 600, 50
 MOST_STEPS = 40_000
 
 
-def _grams(text: str) -> set[str]:
-    words = _TOKEN.findall(text.lower())[-_MOST_TOKENS:]
+def _grams(shown: State) -> frozenset[str]:
+    return _grams_of(shown[-1], "") | _grams_of(" ".join(shown[:-1]), "earlier ")
+
+
+@lru_cache(512)
+def _grams_of(text: str, mark: str) -> frozenset[str]:
+    words = _TOKEN.findall(text.lower())
+    del words[_MOST_TOKENS // 2 : -_MOST_TOKENS // 2]
     grams = {" ".join(words[start : start + size]) for size in (1, 2, 3) for start in range(len(words))}
     for before, word in zip(["", *words], words, strict=False):
         if word[-1].isdigit() and (number := abs(float(word))) and math.isfinite(number):
             # Near numbers share a feature, at two scales.
             grams |= {f"{before} ~{scale} {word[0] == '-'} {round(scale * math.log2(number))}" for scale in (1, 4)}
-    return grams
+    return frozenset(mark + gram for gram in grams)
 
 
 class Features:
-    def __init__(self, observations: Sequence[str]) -> None:
-        sample = observations[:4000]
-        counts = Counter(gram for text in sample for gram in _grams(text))
+    def __init__(self, states: Sequence[State]) -> None:
+        sample = states[:4000]
+        counts = Counter(gram for shown in sample for gram in _grams(shown))
         least = max(2, _LEAST_SHARE * len(sample))
         common = sorted(
             (gram for gram, count in counts.items() if count >= least), key=lambda gram: (-counts[gram], gram)
         )
         self.numbers = {gram: number for number, gram in enumerate(common[:_VOCABULARY], 1)}
 
-    def __call__(self, observations: Sequence[str]) -> Tensor:
-        """A row of feature numbers for each observation, padded with zeros."""
-        rows = [sorted(self.numbers[gram] for gram in _grams(text) if gram in self.numbers) for text in observations]
-        width = max(1, *map(len, rows))
-        return torch.tensor([row + [0] * (width - len(row)) for row in rows])
+    def __call__(self, states: Sequence[State]) -> Tensor:
+        """A row of feature numbers for each state, padded with zeros."""
+        rows = {
+            shown: torch.tensor([0, *map(self.numbers.get, self.numbers.keys() & _grams(shown))], dtype=torch.int16)
+            for shown in set(states)
+        }
+        return nn.utils.rnn.pad_sequence([rows[shown] for shown in states], batch_first=True)
 
 
 class Regression(nn.Module):
@@ -69,13 +80,13 @@ class Regression(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         # A dense product is many times faster on a CPU than an embedding bag's backward pass.
-        present = torch.zeros(len(rows), self.words.in_features + 1).scatter_(1, rows, 1.0)[:, 1:]
+        present = torch.zeros(len(rows), self.words.in_features + 1).scatter_(1, rows.long(), 1.0)[:, 1:]
         return self.layers(self.words(present)) @ self._parts.T
 
     @torch.no_grad()
-    def values(self, observations: Sequence[str]) -> list[list[float]]:
-        """For each observation, a number for each action. Only their order means anything."""
-        return self(self.features(observations)).tolist() if observations else []
+    def values(self, states: Sequence[State]) -> list[list[float]]:
+        """For each state, a number for each action. Only their order means anything."""
+        return self(self.features(states)).tolist() if states else []
 
     def fit(self, rows: Tensor, actions: Sequence[int], returns: Sequence[float]) -> None:
         """Least squares. The last tenth of the steps is held out, and the weights that predict it best are kept."""

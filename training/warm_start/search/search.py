@@ -10,16 +10,17 @@ import json
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from envs.actions import ActionFormat, Legal, allows
 from envs.core import Agent, End, Environment, Episode, Problem, Reply, key_of
+from training.policy.window import first_turn_shown
 from training.report.statistics import paired
 from training.warm_start.search.regression import MOST_STEPS, Features, Regression
-from training.warm_start.search.table import END, ValueTable
+from training.warm_start.search.table import END, State, ValueTable
 
 Play = Callable[[Agent, Sequence[tuple[Problem, int]]], list[Episode]]
 Choices = list[tuple[str, float]]
@@ -53,20 +54,21 @@ class SearchPolicy:
 
     actions: ListedActions
     table: ValueTable
+    history: int
     regression: Regression | None = None
     trusts_table: bool = True
     """If not, the regression decides in every state."""
 
     def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
-        states = [(_state(episode), self.actions.allowed(episode.last.legal)) for episode in episodes]
+        states = [(_state(episode, self.history), self.actions.allowed(episode.last.legal)) for episode in episodes]
         return [Reply(values[0][2]) for values in self._ranked(states)]
 
-    def choices(self, observations: Sequence[str]) -> list[Choices]:
+    def choices(self, met: Sequence[State]) -> list[Choices]:
         """Actions whose values cannot be told apart share the chance, which leaves GRPO something to compare."""
-        states = [(text, self.table.allowed[self.table.states[text]]) for text in observations]
+        states = [(shown, self.table.allowed[self.table.states[shown]]) for shown in met]
         found = []
-        for text, values in zip(observations, self._ranked(states), strict=True):
-            rng = random.Random(key_of(text))
+        for shown, values in zip(met, self._ranked(states), strict=True):
+            rng = random.Random(key_of(*shown))
             winners = Counter(
                 max(values[:4], key=lambda value: rng.gauss(value[0], value[1] + 1e-6))[2] for _ in range(_DRAWS)
             )
@@ -74,35 +76,41 @@ class SearchPolicy:
             found.append([(reply, count / sum(likely.values())) for reply, count in likely.items()])
         return found
 
-    def _ranked(self, states: Sequence[tuple[str, tuple[int, ...]]]) -> list[list[tuple[float, float, str]]]:
+    def _ranked(self, states: Sequence[tuple[State, tuple[int, ...]]]) -> list[list[tuple[float, float, str]]]:
         """For each state, the value, its error and the reply of each action, best first."""
         table, replies = self.table, self.actions.replies
-        new = [text for text, _ in states if not (self.trusts_table and table.knows_text(text))]
+        new = [shown for shown, _ in states if not (self.trusts_table and table.knows_shown(shown))]
         guessed = dict(zip(new, self.regression.values(new), strict=True)) if self.regression else {}
         ranked = []
-        for text, allowed in states:
-            if text in guessed:
-                values = [(guessed[text][action], 0.0, replies[action]) for action in allowed]
+        for shown, allowed in states:
+            if shown in guessed:
+                values = [(guessed[shown][action], 0.0, replies[action]) for action in allowed]
             else:
-                known = [(table.values.get((table.states.get(text, END), action)), action) for action in allowed]
+                known = [(table.values.get((table.states.get(shown, END), action)), action) for action in allowed]
                 values = [(value.mean, value.error, replies[action]) for value, action in known if value]
             ranked.append(sorted(values, reverse=True) or [(0.0, 0.0, replies[allowed[0]])])
         return ranked
 
 
-def _state(episode: Episode) -> str:
-    """A refused action leaves the state as it was, so the advice about it is no part of the state."""
-    return next((turn.step for turn in reversed(episode.turns) if turn.valid), episode.start).observation
+def _state(episode: Episode, history: int, turns: int | None = None) -> State:
+    """After `turns` turns. A refused action leaves the state as it was, so the advice about it is left out."""
+    valid = [turn for turn in episode.turns[:turns] if turn.valid]
+    if history == 0 and valid:
+        return (valid[-1].step.observation,)
+    kept = valid[first_turn_shown(len(valid), history) :]
+    return episode.start.observation, *(text for turn in kept for text in (turn.reply.text, turn.step.observation))
 
 
 class Search:
-    def __init__(self, env: Environment, actions: Sequence[Mapping[str, Any]], play: Play, seed: int) -> None:
-        self._env, self._play, self._seed = env, play, seed
+    def __init__(
+        self, env: Environment, actions: Sequence[Mapping[str, Any]], play: Play, seed: int, history: int
+    ) -> None:
+        self._env, self._play, self._seed, self._history = env, play, seed, history
         self._actions, self._table = ListedActions(env.action_format, actions), ValueTable()
         self._rng = random.Random(key_of(seed, "search"))
-        self._steps: list[tuple[str, int, tuple[float, ...]]] = []
-        """For the regression: an observation, the action taken, and its return under each discount."""
-        self._met: Counter[str] = Counter()
+        self._steps: list[tuple[State, int, tuple[float, ...]]] = []
+        """For the regression: a state, the action taken, and its return under each discount."""
+        self._met: Counter[State] = Counter()
         self._planned_at = 0
         self.episodes = self.turns = 0
         self.settled = False
@@ -130,7 +138,7 @@ class Search:
     def reply(self, episodes: Sequence[Episode]) -> list[Reply | None]:
         table, replies = self._table, list[Reply | None]()
         for episode in episodes:
-            state = table.state_of(_state(episode), self._actions.allowed(episode.last.legal))
+            state = table.state_of(_state(episode, self._history), self._actions.allowed(episode.last.legal))
             tries, allowed = table.tries[state], self._actions.allowed(episode.last.legal)
             scores = []
             for action in allowed:
@@ -149,23 +157,23 @@ class Search:
         """The best policy that the episodes so far give. `rivals_play` plays the same fresh problems each time."""
         table = self._table
         table.update()
-        policy, has_turns = SearchPolicy(self._actions, table), self.turns > self.episodes
+        policy, has_turns = SearchPolicy(self._actions, table, self._history), self.turns > self.episodes
         is_covered = has_turns and self.is_covered
-        # The table's values hold only if an observation is the whole state. With a debt that falls due later, or
+        # The table's values hold only if what is shown is the whole state. With a debt that falls due later, or
         # anything else that is hidden, outcomes look like chance, and the regression's plain returns do better.
         may_hide_state = has_turns and table.noisy
         if (is_covered and not may_hide_state) or len(self._steps) < 16:
             return policy
-        observations, taken, returns = zip(*self._steps, strict=True)
-        features, rivals = Features(observations), list[SearchPolicy]()
-        rows = features(observations)
+        states, taken, returns = zip(*self._steps, strict=True)
+        features, rivals = Features(states), list[SearchPolicy]()
+        rows = features(states)
         for targets in dict.fromkeys(zip(*returns, strict=True)):
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(self._seed)
                 regression = Regression(features, self._actions.listed)
                 regression.fit(rows, taken, targets)
             trusts = [True] * (not is_covered) + [False] * may_hide_state
-            rivals += [SearchPolicy(self._actions, table, regression, trust) for trust in trusts]
+            rivals += [replace(policy, regression=regression, trusts_table=trust) for trust in trusts]
         if not has_turns:
             return rivals[0]
         scored = [([episode.reward or 0.0 for episode in rivals_play(rival)], rival) for rival in (*rivals, policy)]
@@ -176,19 +184,19 @@ class Search:
     @property
     def is_covered(self) -> bool:
         """Whether good play seldom meets a state that the table does not know."""
-        unknown = sum(count for text, count in self._met.items() if not self._table.knows_text(text))
+        unknown = sum(count for shown, count in self._met.items() if not self._table.knows_shown(shown))
         return unknown <= _RARELY_NEW * self._met.total()
 
-    def lessons(self, policy: SearchPolicy) -> list[tuple[str, Choices]]:
+    def lessons(self, policy: SearchPolicy) -> list[tuple[State, Choices]]:
         """States and what to do in them, with those that good play meets most often first."""
         table = self._table
-        states = [text for text, state in table.states.items() if table.tries[state]]
+        states = [shown for shown, state in table.states.items() if table.tries[state]]
         if policy.regression is None or self.turns == self.episodes:
-            states = [text for text in states if table.knows(table.states[text])] or states
+            states = [shown for shown in states if table.knows(table.states[shown])] or states
         self._rng.shuffle(states)
-        states = sorted(states, key=lambda text: -self._met[text])[:_MOST_STATES]
+        states = sorted(states, key=lambda shown: -self._met[shown])[:_MOST_STATES]
         # A state in which every action is as good as any other teaches nothing.
-        states = [text for text in states if not self._is_flat(table.states[text])]
+        states = [shown for shown in states if not self._is_flat(table.states[shown])]
         return list(zip(states, policy.choices(states), strict=True))
 
     def _is_flat(self, state: int) -> bool:
@@ -202,27 +210,27 @@ class Search:
 
     def _learn(self, episode: Episode) -> None:
         table, score, steps = self._table, 0.0, []
-        state = table.state_of(episode.start.observation, self._actions.allowed(episode.start.legal))
-        observation = episode.start.observation
-        for turn in episode.turns:
+        shown = _state(episode, self._history, 0)
+        state = table.state_of(shown, self._actions.allowed(episode.start.legal))
+        for played, turn in enumerate(episode.turns, 1):
             step, action = turn.step, self._actions.numbers[turn.reply.text]
             gain = step.reward - score if self._env.returns == "last" and turn.valid else step.reward
             score = step.reward if turn.valid else score
-            steps.append((observation, action, gain))
+            steps.append((shown, action, gain))
             if not _explores(episode):
-                self._met[observation] += 1
+                self._met[shown] += 1
             if not turn.valid:
                 # A policy that picks a refused move picks it again, until it forfeits the episode.
                 table.add(state, action, self._env.invalid_reward * self._env.max_turns + self._env.forfeit_reward, END)
                 continue
-            observation = step.observation
+            shown = _state(episode, self._history, played)
             if turn is episode.turns[-1]:
                 # An episode that is cut by its limit would have gone on, so its last state is no end.
                 cut = episode.end is not End.DONE or step.reason == "truncated"
                 goes_on = cut and len(episode.turns) > 1
-                following = table.state_of(observation, self._actions.allowed(step.legal)) if goes_on else END
+                following = table.state_of(shown, self._actions.allowed(step.legal)) if goes_on else END
             else:
-                following = table.state_of(observation, self._actions.allowed(step.legal))
+                following = table.state_of(shown, self._actions.allowed(step.legal))
             if self._env.returns == "last":
                 # Only the last score counts. Its changes would not do here: the first one holds the starting score too.
                 gain, following = (score, END) if turn is episode.turns[-1] else (0.0, following)
@@ -230,9 +238,9 @@ class Search:
             state = following
         self.turns += len(steps)
         returns = [0.0] * len(_DISCOUNTS)
-        for observation, action, gain in reversed(steps if len(self._steps) < MOST_STEPS else []):
+        for shown, action, gain in reversed(steps if len(self._steps) < MOST_STEPS else []):
             returns = [gain + discount * later for discount, later in zip(_DISCOUNTS, returns, strict=True)]
-            self._steps.append((observation, action, tuple(returns)))
+            self._steps.append((shown, action, tuple(returns)))
 
 
 def _explores(episode: Episode) -> bool:

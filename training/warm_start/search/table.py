@@ -1,4 +1,4 @@
-"""What each action led to in each state, pooled over equal observations, and the values that follow from it.
+"""What each action led to in each state, pooled over equal states, and the values that follow from it.
 
 Keeping the best episode of each problem would reward luck: in Blackjack it teaches drawing on 20 whenever an ace came.
 Here an action's value is the mean over every time that it was tried in that state, backed up by value iteration.
@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+State = tuple[str, ...]
+"""What the model is shown: an observation, and then each reply in its window with the observation that followed."""
 END = -1
 _DISCOUNT = 0.99
 _NOVELTY_DISCOUNT = 0.95
@@ -29,7 +31,7 @@ class Value:
 
 class ValueTable:
     def __init__(self) -> None:
-        self.states: dict[str, int] = {}
+        self.states: dict[State, int] = {}
         self.allowed: list[tuple[int, ...]] = []
         """By state, the actions that were legal there."""
         self.tries: list[Counter[int]] = []
@@ -39,8 +41,8 @@ class ValueTable:
         """Whether an action has ever had two outcomes in one state."""
         self._outcomes: Counter[tuple[int, int, float, int]] = Counter()
 
-    def state_of(self, observation: str, allowed: tuple[int, ...]) -> int:
-        state = self.states.setdefault(observation, len(self.states))
+    def state_of(self, shown: State, allowed: tuple[int, ...]) -> int:
+        state = self.states.setdefault(shown, len(self.states))
         if state == len(self.allowed):
             self.allowed.append(allowed)
             self.tries.append(Counter())
@@ -54,8 +56,8 @@ class ValueTable:
         tries, least = self.tries[state], 2 if self.noisy else 1
         return all((state, action) in self.values and tries[action] >= least for action in self.allowed[state])
 
-    def knows_text(self, observation: str) -> bool:
-        return observation in self.states and self.knows(self.states[observation])
+    def knows_shown(self, shown: State) -> bool:
+        return shown in self.states and self.knows(self.states[shown])
 
     def update(self) -> None:
         """Works out `values` from all that has been added."""

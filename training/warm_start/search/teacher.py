@@ -17,6 +17,7 @@ from training.rollout.problems import balanced_problems, distinct_problems, firs
 from training.runs import files
 from training.warm_start.lessons import Lesson, Teacher, most_steps
 from training.warm_start.search.search import Choices, Search, SearchPolicy
+from training.warm_start.search.table import State
 
 _log = logging.getLogger(__name__)
 
@@ -52,21 +53,28 @@ def search_teacher(arena: Arena, examiner: Examiner, run: Path, found: Measureme
     def lessons(step: int, progress: float) -> list[Lesson]:
         numbers = arena.ranks.share(range((step - 1) * size, step * size)) if states else ()
         return [
-            Lesson(Transcript((observation, ""), (reply,)), (True,), chance)
-            for observation, choices in (states[number % len(states)] for number in numbers)
+            _lesson(shown, reply, chance)
+            for shown, choices in (states[number % len(states)] for number in numbers)
             for reply, chance in choices
         ]
 
     return Teacher(lessons, max(1, -(-len(states) // size)), saved["complete"] and not found.one_turn)
 
 
+def _lesson(shown: str | Sequence[str], reply: str, chance: float) -> Lesson:
+    """An earlier release stored a state as its one observation."""
+    texts = (shown,) if isinstance(shown, str) else tuple(shown)
+    observations, replies = texts[::2], texts[1::2]
+    return Lesson(Transcript((*observations, ""), (*replies, reply)), (*[False] * len(replies), True), chance)
+
+
 def _search(
     arena: Arena, found: Measurements, allowance: Allowance
-) -> tuple[SearchPolicy, list[tuple[str, Choices]], bool]:
+) -> tuple[SearchPolicy, list[tuple[State, Choices]], bool]:
     """The policy, its lessons, and whether those are all there is. Runs on rank 0 alone, on training problems."""
     config, env = arena.config, arena.env
     actions = list_actions(env.action_format, config.fixed_fields) or []
-    search, drawn = Search(env, actions, arena.play, config.seed), 0
+    search, drawn = Search(env, actions, arena.play, config.seed, found.history), 0
     most_turns = min(_MOST_TURNS, _TURNS_AN_EXAMPLE * most_steps(config) * config.warm_start_batch)
     # With one turn, the right action for a problem is found by trying them all on it.
     tries = len(actions) if found.one_turn and env.repeatable else 1
