@@ -24,7 +24,7 @@ from training.runs.weights import weights_of
 from training.warm_start.choosing import choose
 
 AUTO = "auto"
-_MEASURED = (*COUNTS, "learning_rate", "warm_start_learning_rate", "exploration", "history", "fixed_fields")
+_MEASURED = (*COUNTS, "learning_rate", "warm_start_learning_rate", "exploration", "beta", "history", "fixed_fields")
 _FROM_THE_ENVIRONMENT = ("levels", "max_turns", "max_new_tokens")
 _BEFORE_TRAINING, _TESTS = 100, 6
 """About how many episodes the check and the probe play, and how many times a run plays the test's number."""

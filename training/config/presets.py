@@ -29,7 +29,7 @@ _EVERY_PRESET = {
 }
 
 PRESETS: Mapping[str, Mapping[str, Any]] = {
-    "quick": {**_EVERY_PRESET, "minutes": 10.0, "steps": 60, "groups": 4, "group_size": 4},
+    "quick": {**_EVERY_PRESET, "minutes": 10.0, "steps": 60, "groups": 4, "group_size": 4, "beta": None},
     "gpu": {
         **_EVERY_PRESET,
         "model": "Qwen/Qwen2.5-Coder-1.5B-Instruct",

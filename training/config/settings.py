@@ -82,7 +82,9 @@ class RunConfig(BaseModel):
     exploration: float | None = _setting(
         0.0, "How strongly GRPO is kept from settling early. Default: 1, and 0 after a warm start", ge=0
     )
-    beta: float = _setting(0.0, "Weight of the KL term, measured from the warm-started model", ge=0)
+    beta: float | None = _setting(
+        0.0, "Weight of the KL from where GRPO starts. Default: 0.05 for free text with no warm start, else 0", ge=0
+    )
     epsilon: float = _setting(0.2, "Clipping range of the probability ratio", gt=0)
     iterations: int = _setting(1, "Updates from each batch of episodes. Clipping acts from the second", ge=1, le=16)
     loss_type: Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo"] = _setting("dapo", "TRL's loss type")

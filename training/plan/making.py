@@ -61,9 +61,7 @@ def make_plan(config: RunConfig, measured: Measurements) -> Plan:
     if config.reinforces:
         its_own = limits.times(for_grpo + unused * ("warm_start" not in measured.completed))
         sizes, expected_steps = _step(config, measured, its_own, notices)
-        grpo_after = {
-            kind: recipe.rate_and_exploration(config, measured, kind, expected_steps) for kind in get_args(Taught)
-        }
+        grpo_after = {kind: recipe.for_weights(config, measured, kind, expected_steps) for kind in get_args(Taught)}
         settings |= sizes | grpo_after[taught_after(measured.taught, warm_start)]
     ends = accumulate(parts.values(), initial=measured.spent)
     return Plan(

@@ -31,10 +31,12 @@ _SHARE_AFTER: Mapping[Taught, float] = {"nothing": 1, "grpo": 0.5, "explore": 0.
 """A fitted top layer magnifies every change below it."""
 _LEAST_SHARE_ON_A_GPU = 0.25
 """That preset's rate is low to begin with, and so is that of its warm start."""
+_BETA = 0.05
+"""With no anchor, free text at an untrained adapter's rate soon becomes one well-paid phrase, whatever the prompt."""
 
 
-def rate_and_exploration(config: RunConfig, measured: Measurements, taught: Taught, steps: int) -> dict[str, float]:
-    """`steps` is about how many will be taken."""
+def for_weights(config: RunConfig, measured: Measurements, taught: Taught, steps: int) -> dict[str, float]:
+    """The settings that depend on what the weights were taught. `steps` is about how many will be taken."""
     share = _SHARE_AFTER[taught]
     # Fewer steps have to be longer ones, or a rule that is hard to find is not found in time.
     if config.preset == "quick" and taught == "nothing":
@@ -43,7 +45,9 @@ def rate_and_exploration(config: RunConfig, measured: Measurements, taught: Taug
         share = max(share, _LEAST_SHARE_ON_A_GPU)
     rate = _RATE_TIMES_WIDTH[config.preset] / measured.width * share * (_FULL_FINETUNE if config.full_finetune else 1)
     explores = taught in ("nothing", "explore")
+    is_anchored = taught == "nothing" and measured.free_text and not config.full_finetune
     return {
+        "beta": _BETA * is_anchored if config.beta is None else config.beta,
         "learning_rate": config.learning_rate or float(f"{rate:.2g}"),
         "exploration": float(explores) if config.exploration is None else config.exploration,
     }

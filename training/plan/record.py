@@ -78,6 +78,7 @@ class Measurements(_Record):
     tokens: float
     one_turn: bool = False
     few_actions: bool = False
+    free_text: bool = False
     history: int
     fixed_fields: dict[str, Any] = {}
     held: tuple[str, ...] = ()
@@ -125,7 +126,7 @@ class Plan(_Record):
     """The values that the plan chose. It never chooses one that was given."""
     warm_start: WarmStart | None
     grpo_after: dict[Taught, dict[str, float]]
-    """GRPO's rate and exploration, should the warm start end on weights of another kind than was planned."""
+    """GRPO's rate, exploration and beta, should the warm start end on weights of another kind than was planned."""
     expected_steps: int
     """About how many of GRPO's steps fit, by the costs that the probe saw."""
     validates: bool

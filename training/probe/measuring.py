@@ -75,6 +75,7 @@ def measure(arena: Arena, engine: Engine, teacher: str, taught: Taught, dead_rew
         tokens=start_tokens + turns * turn_tokens,
         one_turn=all(len(episode.turns) == 1 for episode in episodes),
         few_actions=few_actions,
+        free_text=env.action_format.schema is None and not few_actions,
         history=history,
         fixed_fields=fixed,
         held=held,

@@ -72,7 +72,7 @@ class Collector:
         replacements = self._replace_flat(step, groups, credits)
         self._watch_for_signal(first + replacements, all(map(is_flat, credits)))
 
-        scaled = self._scale(credits, config.scale_rewards)
+        scaled = self._scale(credits, config.scale_rewards, bool(config.beta))
         if weight := exploration.weight_at(progress, config.exploration or 0.0):
             scaled = exploration.damped([trajectories_of(group, config.history) for group in groups], scaled, weight)
         self.episodes = [episode for group in self._own.values() for episode in group]

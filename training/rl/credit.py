@@ -12,6 +12,8 @@ from training.rollout.groups import Group, ranked_turn_rewards
 
 _MEMORY = 0.97
 """The running spread forgets over about 30 steps."""
+_LEAST_OF_PEAK = 0.25
+"""As rewards level off, a spread that fell with them would blow up their noise until it drowned a KL term."""
 
 
 def trajectories_of(group: Group, history: int | None) -> list[Trajectory]:
@@ -46,12 +48,15 @@ class Scale:
 
     squares: float = 0.0
     weight: float = 0.0
+    peak: float = 0.0
 
-    def __call__(self, credits: Sequence[Credit], kind: str) -> list[Credit]:
+    def __call__(self, credits: Sequence[Credit], kind: str, has_kl: bool = False) -> list[Credit]:
         batch = spread(turns for credit in credits for turns in credit)
         if batch:
             self.squares, self.weight = _MEMORY * self.squares + batch**2, _MEMORY * self.weight + 1
         running = (self.squares / self.weight) ** 0.5 if self.weight else 0.0
+        self.peak = max(self.peak, running)
+        running = max(running, _LEAST_OF_PEAK * self.peak * has_kl)
         scaled = []
         for credit in credits:
             divisor = {"run": running, "batch": batch, "group": spread(credit), "none": 1.0}[kind] or 1.0

@@ -40,7 +40,7 @@ def grpo_arguments(config: RunConfig, policy: Policy, folder: Path, processes: i
         lr_scheduler_type="constant",  # Pacing sets each step's rate, since the clock may be what ends the run.
         adam_beta2=0.99,
         max_grad_norm=config.max_grad_norm,
-        beta=config.beta,
+        beta=config.beta or 0.0,
         epsilon=config.epsilon,
         loss_type=config.loss_type,
         temperature=config.temperature,
