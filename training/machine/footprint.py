@@ -142,6 +142,7 @@ def _needed(config: RunConfig, shape: _Shape, device: str) -> int:
         return int(held + max(update, cache))
     # The update reads what sampling has kept, so both are held at once. A step seldom fills half of the cache.
     copy = 4 * (shape.layer_parameters + shape.vocabulary * shape.hidden)
+    copy += copy // 2 * bool(config.beta)  # The reference has its own, for forward passes alone.
     return int(held + copy + update + cache / 2)
 
 

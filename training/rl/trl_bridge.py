@@ -107,7 +107,7 @@ class EngineTrainer(GRPOTrainer):
         if self.beta:
             frozen = policy if self.ref_model is None else Policy(self.ref_model, policy.tokenizer, policy.precision)
             self._reference = Engine(frozen, engine.name, engine.budget)
-            self._reference.weights_changed()  # It reads the adapter when it first scores, and then that is TRL's "ref".
+            self._reference.weights_changed()  # So it reads the adapter at its first score, which is of TRL's "ref".
 
     def save_now(self) -> None:
         """A checkpoint of the last finished step, after something has interrupted the next."""
