@@ -119,8 +119,8 @@ def _warm_start_share(config: RunConfig, measured: Measurements, source: str) ->
         return 0.0
     if not config.reinforces:
         return 1.0
-    if source == "expert" and not measured.few_actions and config.preset == "quick":
-        return shares.EXPERT_TEXT
+    if source in ("expert", "search") and config.preset == "quick" and teaching.has_dear_steps(measured):
+        return shares.WITH_DEAR_STEPS
     return shares.EXPLORING if source == "explore" and measured.teacher == "auto" else shares.WARM_START
 
 

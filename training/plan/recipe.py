@@ -98,7 +98,11 @@ def _group_size(costs: StepCosts, groups: int) -> int:
     # Where a group's episodes share most of their tokens, more of them are nearly free.
     tokens = costs.group.tokens
     size = next((size for size in (16, 8) if tokens(size) < 1.6 * tokens(size // 2)), _USUAL_SIZE)
-    while size > _USUAL_SIZE and costs.steps(groups, size) < min(_STEPS, 0.7 * costs.steps(groups, size // 2)):
+    while size > _USUAL_SIZE:
+        # It is halved where that gives far more steps, or any more where they are few.
+        steps, halved = costs.steps(groups, size), costs.steps(groups, size // 2)
+        if steps >= max(min(_STEPS, 0.7 * halved), min(2 * _FEW_STEPS, 0.9 * halved)):
+            break
         size //= 2
     return size
 

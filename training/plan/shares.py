@@ -17,8 +17,8 @@ RANDOM_PLAY, FIELDS, CONSTANT, TRIAL = 0.02, 0.02, 0.012, 0.025
 """The most that each part of the probe takes."""
 BASELINES, EARLIER_TEST, FINAL_TEST, FURTHER_TEST = 0.015, 0.035, 0.055, 0.025
 VALIDATION_POINT = 0.017
-WARM_START, EXPERT_TEXT, EXPLORING = 0.7, 0.85, 0.28
-"""Of what is left for training. Until an expert's free text is mastered, a minute of it teaches more than one of GRPO.
+WARM_START, WITH_DEAR_STEPS, EXPLORING = 0.7, 0.85, 0.28
+"""Of what is left for training. Where GRPO's steps are dear, a minute with an expert or a search teaches more.
 
 Exploring is a weak teacher, and is there only to give GRPO something to compare.
 """

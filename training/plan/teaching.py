@@ -30,7 +30,7 @@ _RATE_AFTER_A_FIT = 0.2
 REASONS = {
     "expert": "imitates the environment's own expert",
     "borrow": "borrows the expert of a built-in that takes the same kind of action",
-    "search": "imitates a search with no model, because GRPO alone would get too little to compare",
+    "search": "imitates a search with no model, because GRPO alone would get too few episodes to compare",
     "explore": "imitates the best of many tries at each problem, because GRPO alone would get too little to compare. A "
     "teacher (warm_start_from MODEL@BASE_URL) usually does better",
     "teacher": "imitates the best episodes of the endpoint that warm_start_from names",
@@ -46,6 +46,11 @@ def is_left_to_a_trial(config: RunConfig, teacher: str) -> bool:
     return teacher == "auto" and config.reinforces and config.warm_start_steps != 0 and not is_asked_for
 
 
+def has_dear_steps(measured: Measurements) -> bool:
+    """Whether GRPO would have to write free text, or read long episodes."""
+    return not measured.few_actions or bool(measured.group and measured.group.tokens(TRIAL_SIZE) > _LONG_GROUP)
+
+
 def choose_source(config: RunConfig, measured: Measurements, training: Allotment) -> tuple[str | None, dict[str, str]]:
     """The warm start's source, or None, and what the user is told. `training` is all the budget for training."""
     source = measured.teacher
@@ -53,10 +58,9 @@ def choose_source(config: RunConfig, measured: Measurements, training: Allotment
         return None, {}
     if source == "search" and not measured.few_actions:
         raise BadInput("The search needs actions that can be listed. Set warm_start to explore, or name a teacher.")
-    if is_left_to_a_trial(config, source) and measured.has_signal:
-        is_long = measured.group is not None and measured.group.tokens(TRIAL_SIZE) > _LONG_GROUP
-        if not (measured.few_actions and config.preset == "quick" and is_long):
-            return None, {"warm_start": "There is no warm start: GRPO has episodes to compare, and gets all the time."}
+    search_is_better = measured.few_actions and config.preset == "quick" and has_dear_steps(measured)
+    if is_left_to_a_trial(config, source) and measured.has_signal and not search_is_better:
+        return None, {"warm_start": "There is no warm start: GRPO has episodes to compare, and gets all the time."}
     if source == "auto":
         source = "search" if measured.few_actions else "explore"
     if source == "explore" and training.episodes(measured.random) < _LEAST_EXPLORED:

@@ -184,11 +184,19 @@ def _barely_moving(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | No
     if len(moves) < 2 or max(moves) > _LEAST_MOVE or not _is_stalled(rows):
         return None
     rate = f" from {config.learning_rate:g}" if config.learning_rate else ""
+    remedy = f"Raise learning_rate{rate}, or set it to auto."
+    if config.source("learning_rate") == "measured":
+        remedy = f"Raise learning_rate{rate}."
+        if config.warm_start_steps != 0:
+            remedy = (
+                "The rate is low so as not to undo the warm start. For GRPO to do the teaching, set warm_start_steps "
+                f"to 0 and raise minutes, or else raise learning_rate{rate}."
+            )
     return Diagnosis(
         "barely_moving",
         "The updates are too small to change the policy.",
         f"The largest moved it by a KL of {max(moves):.1e} a reply, where a run that learns has about 0.01 or more.",
-        f"Raise learning_rate{rate}, or set it to auto.",
+        remedy,
     )
 
 
