@@ -27,6 +27,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import time
@@ -188,6 +189,17 @@ def from_reward_alone(out: Path, name: str, seeds: Sequence[int], recipes: int) 
     return [*met, judge("Median share", median(shares), target), judge("Lowest share", min(shares), 0.1)]
 
 
+def keeps_to_its_prompts(played: Sequence[Record]) -> bool:
+    """Whether a reply has more words of its own prompt than of another. Replies that merely vary do not."""
+    prompts = [set(re.findall(r"\w+", one["start"].lower())) for one in played]
+    replies = [set(re.findall(r"\w+", one["turns"][0]["reply"].lower())) for one in played]
+    own, other = (
+        [len(prompt & reply) for prompt, reply in zip(some, replies, strict=True)]
+        for some in (prompts, prompts[1:] + prompts[:1])
+    )
+    return above("the words shared with another prompt", other, own)
+
+
 def with_a_reward_function(out: Path, name: str, seeds: Sequence[int], minutes: float) -> list[bool]:
     out.mkdir(parents=True, exist_ok=True)
     prompts, met, shares = out / "notes.jsonl", [], []
@@ -201,7 +213,7 @@ def with_a_reward_function(out: Path, name: str, seeds: Sequence[int], minutes: 
             before, after = records(run, BASE), records(run, TRAINED)
             both = min(len(before), len(after))
             met.append(above("the base model", *([one["reward"] for one in side[:both]] for side in (before, after))))
-            met.append(judge("Distinct replies", len({one["turns"][0]["reply"] for one in after}) / len(after), 0.5))
+            met.append(keeps_to_its_prompts(after))
     return met + ([judge("Median share", median(shares), 0.8)] if name == "length" else [])
 
 

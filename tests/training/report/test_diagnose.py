@@ -98,6 +98,16 @@ def test_a_diagnosis_fires_alone_and_spares_a_near_miss(root, code, fires, must_
     assert codes(root, must_not) == []
 
 
+@pytest.mark.parametrize(
+    ("source", "warm_start_steps", "advice"),
+    [("given", 40, "or set it to auto."), ("measured", 0, "from 1e-06."), ("measured", 40, "warm_start_steps to 0")],
+)
+def test_a_low_rate_that_the_plan_chose_is_not_blamed_on_the_user(source, warm_start_steps, advice):
+    rows = [row.model_copy(update={"update_kl": 1e-6, "grad_norm": 1.0}) for row in healthy(0, 30, end=0.35)]
+    config = RunConfig(learning_rate=1e-6, warm_start_steps=warm_start_steps).with_sources({"learning_rate": source})
+    assert advice in rules._barely_moving(rows, config).setting
+
+
 def climbing(rows, **fields):
     return [row.model_copy(update={"reward": row.step / 50, **fields}) for row in rows]
 
