@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -45,8 +45,24 @@ def _restate_the_state(episodes: Sequence[Episode]) -> bool:
     if not pairs or fmean(_resembles(*pair, vocabulary) for pair in pairs) < 0.8:
         return False
     later = set().union(*(_words(observation) for _, observation in pairs))
-    varying = Counter(word for words in starts for word in words - set.intersection(*starts))
+    fixed = set.intersection(*starts) | _task_wording(episodes)
+    varying = Counter(word for words in starts for word in words - fixed)
     return sum(count for word, count in varying.items() if word in later) >= 0.7 * varying.total()
+
+
+def _task_wording(episodes: Sequence[Episode]) -> set[str]:
+    """The words that open all of a task's problems, if every later observation still says which task it is.
+
+    A model that is trained on these tasks then needs no reminder of what each asks.
+    """
+    starts, later = defaultdict(set), defaultdict(list)
+    for episode in episodes:
+        starts[episode.problem.task].add(episode.start.observation)
+        later[episode.problem.task] += [_words(one.step.observation) for one in episode.turns[:-1] if one.valid]
+    marks = {task: set.intersection(*seen) for task, seen in later.items() if seen}
+    if any(marks[task] <= words for task in marks for other in marks if other != task for words in later[other]):
+        return set()
+    return set[str]().union(*(set.intersection(*map(_words, own)) for own in starts.values() if len(own) > 2))
 
 
 def _resembles(start: str, later: str, vocabulary: set[str]) -> bool:

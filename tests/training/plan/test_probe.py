@@ -30,6 +30,17 @@ TASK_TOLD_ONCE = made_up(
 HINTS = made_up(lambda n: "Guess my number.", lambda n, turn: "Higher.")
 
 
+def queues(names_its_task):
+    """Two tasks, whose instructions stand only in the first observation."""
+    briefs = {"sort": "Put every parcel into the bay where it belongs.", "price": "Say what sending these would cost."}
+    episodes = []
+    for task, brief in briefs.items():
+        seen = [f"colour: {colour}, size: small{f', task: {task}' * names_its_task}" for colour in COLOURS]
+        turns = [Turn(Reply("go"), Step(text)) for text in [*seen, seen[0]]]
+        episodes += [Episode(Problem(task, 0, "train", n), 0, Step(f"{brief}\n{seen[n]}"), turns) for n in range(4)]
+    return episodes
+
+
 @pytest.mark.parametrize(
     ("episodes", "max_turns", "turn_tokens", "quick", "few_actions", "expected"),
     [
@@ -39,6 +50,8 @@ HINTS = made_up(lambda n: "Guess my number.", lambda n, turn: "Higher.")
         (STATES, 50, 1000, True, False, 0),
         (TASK_TOLD_ONCE, 50, 20, True, True, WHOLE_HISTORY),
         (TASK_TOLD_ONCE, 50, 1000, True, True, 1),
+        (queues(names_its_task=True), 8, 20, True, True, 0),
+        (queues(names_its_task=False), 8, 20, True, True, WHOLE_HISTORY),
         (HINTS, 8, 20, True, True, WHOLE_HISTORY),
         (HINTS, 200, 92, False, True, 35),
     ],

@@ -194,7 +194,9 @@ class Search:
         if policy.regression is None or self.turns == self.episodes:
             states = [shown for shown in states if table.knows(table.states[shown])] or states
         self._rng.shuffle(states)
-        states = sorted(states, key=lambda shown: -self._met[shown])[:_MOST_STATES]
+        # An episode's states stay side by side, since with a history they share most of their tokens.
+        places = {shown: place for place, shown in enumerate(self._met)}
+        states = sorted(states, key=lambda shown: (self._met[shown], places.get(shown, 0)), reverse=True)[:_MOST_STATES]
         # A state in which every action is as good as any other teaches nothing.
         states = [shown for shown in states if not self._is_flat(table.states[shown])]
         return list(zip(states, policy.choices(states), strict=True))
