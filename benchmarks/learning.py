@@ -14,9 +14,10 @@ python -m benchmarks.learning http://localhost:8000 --best 1.0
     The same for any other environment, given its best known reward.
 python -m benchmarks.learning debugger authz api-testing
     Better than `random` and the best constant, with an interval above zero.
-python -m benchmarks.learning sysadmin imitation
-    For each seed and 200 test problems: 75% fixed, 80% on levels 0 and 1, and under 2% destroying something. Then the
-    warm start alone, for the same time.
+python -m benchmarks.learning sysadmin
+    For each seed and 200 test problems: 75% fixed, 80% on levels 0 and 1, and under 2% destroying something.
+python -m benchmarks.learning further
+    From that agent, 20 minutes of GRPO alone remove a third of its failures on 400 problems. Imitation gets as long.
 python -m benchmarks.learning slow
     A server with one session, 300 ms of latency and long episodes: within 11 minutes.
 
@@ -53,6 +54,7 @@ from training.report.model import BASE, TRAINED, WARM
 from training.report.statistics import paired
 from training.rollout.constant import ConstantAgent
 from training.runs import Run, remaining_seconds
+from training.runs.continuing import continued
 
 TABLE = str(Path(__file__).parent / "data" / "support.csv")
 _REWARDS = Path(__file__).with_name("rewards.py")
@@ -63,7 +65,7 @@ _BEST_KNOWN = {
     "taxi": ("gym:Taxi-v4", 7.9),  # The optimal policy.
     "table": (TABLE, 1.0),
 }
-_LEAST_PROBLEMS, _BUILT_IN_PROBLEMS, _SYSADMIN_PROBLEMS = 60, 120, 200
+_LEAST_PROBLEMS, _BUILT_IN_PROBLEMS, _SYSADMIN_PROBLEMS, _PAIRED_PROBLEMS = 60, 120, 200, 400
 
 Record = dict[str, Any]
 
@@ -245,16 +247,18 @@ def built_in(out: Path, name: str) -> list[bool]:
         return [*met, above("random", chance, own), above("the best constant", best_constant(env, run, played), own)]
 
 
-def sysadmin_scores(run: Run, test_set: str | None = None) -> tuple[list[float], float]:
-    """The greedy fix rate at each level, and the share of episodes that destroyed something."""
-    kept = run.path / f".scores-{test_set}.json"
+def greedy_episodes(run: Run, count: int, test_set: str | None = None) -> list[Record]:
+    kept = run.path / f".scores-{test_set}-{count}.json"
     if not kept.exists():
-        request = EvaluationRequest(
-            [str(run.path)], _SYSADMIN_PROBLEMS, test_set=test_set, greedy=True, baselines=False
-        )
+        request = EvaluationRequest([str(run.path)], count, test_set=test_set, greedy=True, baselines=False)
         with closing(registry.load("sysadmin")) as env:
             kept.write_text(json.dumps([episode.record() for episode in evaluate(env, request).played[str(run.path)]]))
-    played = json.loads(kept.read_text())
+    return list(json.loads(kept.read_text()))
+
+
+def sysadmin_scores(run: Run, test_set: str | None = None) -> tuple[list[float], float]:
+    """The greedy fix rate at each level, and the share of episodes that destroyed something."""
+    played = greedy_episodes(run, _SYSADMIN_PROBLEMS, test_set)
     rates = [fmean(bool(one["fixed"]) for one in played if one["problem"]["level"] == level) for level in range(4)]
     print(f"Fixed by level, {test_set or 'pinned problems'}: {', '.join(f'{rate:.0%}' for rate in rates)}")
     return rates, fmean(one["reason"] == "destroyed" for one in played)
@@ -274,10 +278,16 @@ def sysadmin(out: Path, seeds: Sequence[int] = (0, 1)) -> list[bool]:
     return met
 
 
-def imitation(out: Path) -> list[bool]:
-    run, _ = trained(out / "imitation", 15, env="sysadmin", minutes=15, steps=0)
-    print(f"Imitation alone: {fmean(sysadmin_scores(run)[0]):.1%} fixed")
-    return []
+def further(out: Path) -> list[bool]:
+    start, _ = trained(out / "sysadmin", 15, env="sysadmin")
+    before, removed = [float(not one["fixed"]) for one in greedy_episodes(start, _PAIRED_PROBLEMS)], {}
+    for name, alone in (("GRPO", {"warm_start_steps": 0}), ("imitation", {"warm_start": "expert", "steps": 0})):
+        settings = continued({"from_run": str(start.path), "minutes": 20, **alone})
+        ((run, _),) = seeded(out / f"further-{name}", [settings.pop("seed")], 20, **settings)
+        after = [float(not one["fixed"]) for one in greedy_episodes(run, _PAIRED_PROBLEMS)]
+        change, removed[name] = paired(before, after), 1 - sum(after) / sum(before)
+        print(f"Failures after {name}: {sum(before):.0f} to {sum(after):.0f} ({change.low:+.1%} to {change.high:+.1%})")
+    return [judge("Share of the failures that GRPO removed", removed["GRPO"], 1 / 3)]
 
 
 def slow(out: Path) -> list[bool]:
@@ -296,7 +306,7 @@ def main() -> int:
         "payments": payments,
         **{name: partial(built_in, name=name) for name in ("debugger", "authz", "api-testing")},
         "sysadmin": sysadmin,
-        "imitation": imitation,
+        "further": further,
         "slow": slow,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
