@@ -18,7 +18,7 @@ from training.policy.adapter_files import holds_adapter
 from training.policy.engine import Engine
 from training.probe.measuring import measure
 from training.runs import RunWriter
-from training.runs.inputs import own_copy, taught_in
+from training.runs.inputs import own_copy, taught_by, taught_in
 from training.runs.reader import PLAN
 from training.runs.shared import BEFORE_GRPO, SharedWork
 from training.warm_start.choosing import choose, first_weights
@@ -74,7 +74,9 @@ def _new_plan(learner: Learner, writer: RunWriter) -> Plan:
     teacher, _ = choose(arena.env, config, writer.path)
 
     def probe() -> dict[str, Any]:
-        taught = _taught(learner, writer.path)
+        # A run that an earlier release began has no plan, and may have had its warm start.
+        is_taught = writer.completed("warm_start") and writer.run.warm_start(-1)
+        taught = taught_by(writer.run) if is_taught else _taught(learner, writer.path)
         return measure(arena, learner.engine, teacher, taught, _dead_reward(writer)).model_dump(mode="json")
 
     def make() -> Plan:

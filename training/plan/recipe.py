@@ -27,8 +27,9 @@ _RATE_TIMES_WIDTH = {"quick": 0.17, "gpu": 0.06}
 """These give 3e-4 for SmolLM2-135M, and 4e-5 for a 1.5B model, for which LoRA recipes use from 1e-5 to 1e-4."""
 _FULL_FINETUNE = 0.1
 _ENOUGH_STEPS, _MOST_FOR_FEW_STEPS = 400, 2.0
-_SHARE_AFTER: Mapping[Taught, float] = {"nothing": 1, "grpo": 0.5, "explore": 0.3, "imitation": 0.07, "top_fit": 0.002}
-"""A fitted top layer magnifies every change below it."""
+_SHARE_AFTER: Mapping[Taught, float] = {"nothing": 1, "grpo": 0.5, "explore": 0.3, "imitation": 0.07}
+_TOP_RATE = 3e-4
+"""After a top fit, GRPO trains one matrix, which it scales to suit this rate whatever the model."""
 _LEAST_SHARE_ON_A_GPU = 0.25
 """That preset's rate is low to begin with, and so is that of its warm start."""
 _BETA = 0.05
@@ -37,13 +38,14 @@ _BETA = 0.05
 
 def for_weights(config: RunConfig, measured: Measurements, taught: Taught, steps: int) -> dict[str, float]:
     """The settings that depend on what the weights were taught. `steps` is about how many will be taken."""
-    share = _SHARE_AFTER[taught]
+    share = _SHARE_AFTER.get(taught, 1.0)
     # Fewer steps have to be longer ones, or a rule that is hard to find is not found in time.
     if config.preset == "quick" and taught == "nothing":
         share = min(_MOST_FOR_FEW_STEPS, max(1.0, (_ENOUGH_STEPS / max(1, steps)) ** 0.5))
-    if config.preset == "gpu" and taught != "top_fit":
+    if config.preset == "gpu":
         share = max(share, _LEAST_SHARE_ON_A_GPU)
     rate = _RATE_TIMES_WIDTH[config.preset] / measured.width * share * (_FULL_FINETUNE if config.full_finetune else 1)
+    rate = _TOP_RATE if taught == "top_fit" else rate
     explores = taught in ("nothing", "explore")
     is_anchored = taught == "nothing" and measured.free_text and not config.full_finetune
     return {

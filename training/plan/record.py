@@ -12,6 +12,8 @@ from training.config import RunConfig
 
 Taught = Literal["nothing", "grpo", "explore", "imitation", "top_fit"]
 """What a model has learned from. Each leaves it more sensitive to an update than the one before."""
+TAUGHT = "taught"
+"""The decision that records it for the weights that a warm start ended on."""
 
 _SHORT_TURN_TOKENS, _SHARED_TOKENS = 50, 200
 TRIAL_SIZE = 4

@@ -85,9 +85,9 @@ def plan_warm_start(config: RunConfig, measured: Measurements, source: str, limi
     if source == "adapter":
         return WarmStart(source=source)
     is_long = (config.warm_start_steps or math.inf) >= WORTH_A_FIT
-    # A fit leaves GRPO almost no room to move, and exploring is only there to get GRPO going.
+    # A fit leaves GRPO one matrix to train. A GPU needs no such short cut, and exploring is only to get GRPO going.
     is_for_grpo = source == "explore" and config.reinforces
-    top_fit = measured.can_fit_top and is_long and source != "dpo" and not is_for_grpo
+    top_fit = measured.can_fit_top and measured.on_cpu and is_long and source != "dpo" and not is_for_grpo
     # Whitening and rounding were measured on such imitation alone.
     is_small = config.preset == "quick" and config.processes == 1 and measured.on_cpu and config.precision == "float32"
     is_plain = is_small and not top_fit and source != "dpo" and not config.full_finetune

@@ -13,12 +13,13 @@ from training.arena.budget import OutOfTime
 from training.config import RunConfig
 from training.evaluation.validation import Point, Validator
 from training.plan import shares
-from training.plan.record import CallLimit, Plan
+from training.plan.record import TAUGHT, CallLimit, Plan
 from training.policy.loading import Policy
 from training.rl.callbacks import Checkpoints, Diverged, GradientGuard, StepLog
 from training.rl.collector import Collector
 from training.rl.movement import Movement
 from training.rl.pacing import MOST_STEPS, Pacing
+from training.rl.top_only import train_top_only
 from training.rl.trl_bridge import EngineTrainer, Rollout
 from training.runs import RunWriter, Stopped
 
@@ -100,10 +101,17 @@ def _train(learner: Learner, validator: Validator, plan: Plan, writer: RunWriter
         learner.take_weights(resumed)
     else:
         arguments = grpo_arguments(config, learner.engine.policy, writer.path / "checkpoints", arena.ranks.count)
+        is_fitted = (arena.budget.decided(TAUGHT) or plan.measured.taught) == "top_fit"
+        if freezing := train_top_only(learner.engine) if is_fitted else []:
+            writer.notice(
+                "top_only",
+                "GRPO trains the fitted top layer alone, since any change below would undo the fit. To have it train "
+                "every layer, start from the base model with warm_start_steps 0.",
+            )
         trainer = EngineTrainer(learner.engine, arguments, collect)
         # These come after TRL's own flow, and before the trackers, to whose log StepLog adds figures.
         log = StepLog(writer, collector, guard, pacing, movement)
-        trainer.callback_handler.callbacks[1:1] = [pacing, log, guard, movement, checkpoints]
+        trainer.callback_handler.callbacks[1:1] = [*freezing, pacing, log, guard, movement, checkpoints]
         trainer.remove_callback(PrinterCallback)
         step = _take_steps(trainer, checkpoints, resumed)
     _say_what_ended_it(writer, step, plan.measured.meter)

@@ -19,7 +19,7 @@ from envs.user.rows import MAX_DATA_BYTES
 from envs.user.source import FILE_SPEC, hash_of, sources_of, split_spec
 from training.config import RunConfig
 from training.config.settings import WHOLE_HISTORY
-from training.plan.record import Taught
+from training.plan.record import TAUGHT, Taught
 from training.runs import files
 from training.runs.reader import Run
 from training.runs.weights import weights_of
@@ -138,13 +138,16 @@ def _keep_weights(source: Path, copy: Path) -> None:
     if run := next((Run(path) for path in (source, *source.parents[:2]) if (path / files.STATUS).is_file()), None):
         with suppress(BadInput):  # Another program may have a file of that name.
             history = WHOLE_HISTORY if run.config.history is None else run.config.history
-            view = {"env": run.config.env, "history": history, "taught": _taught(run)}
+            view = {"env": run.config.env, "history": history, "taught": taught_by(run)}
             files.write_json(draft / VIEW, view | {JSON_ACTIONS: run.has_json_actions})
     draft.rename(copy)
 
 
-def _taught(run: Run) -> Taught:
+def taught_by(run: Run) -> Taught:
     """The most delicate teaching in a run's weights, its forerunners' included."""
+    for decision in run.decisions():
+        if decision.name == TAUGHT:
+            return "grpo" if decision.value == "nothing" else decision.value
     methods = {row.method if row.source != "explore" else "explore" for row in run.warm_start()}
     methods |= {taught_in(view.parent) for view in run.path.glob(f"{FOLDER}/*/*/adapter_config.json")}
     return next((kind for kind in _MOST_DELICATE_FIRST if kind in methods), "grpo")

@@ -14,7 +14,7 @@ from training.evaluation.testing import Examiner
 from training.evaluation.validation import Validator
 from training.plan import shares
 from training.plan.making import taught_after
-from training.plan.record import Plan, WarmStart
+from training.plan.record import TAUGHT, Plan, WarmStart
 from training.report.model import WARM
 from training.runs import RunWriter, Stopped
 from training.runs.shared import BEFORE_GRPO, SharedWork
@@ -41,8 +41,9 @@ def teach(learner: Learner, validator: Validator, examiner: Examiner, plan: Plan
         writer.begin("warm_start")
     else:
         steps, done = _train_once(learner, validator, examiner, plan, writer)
+        taught = learner.arena.budget.decide(TAUGHT, lambda: taught_after(plan.measured.taught, done))
         if config.reinforces:
-            writer.update_config(changed(config, plan.grpo_after[taught_after(plan.measured.taught, done)]))
+            writer.update_config(changed(config, plan.grpo_after[taught]))
         writer.ended_on(steps, 0)
         if done:
             # An earlier attempt's episodes are dropped, since a server may have led it to other weights.
