@@ -187,10 +187,10 @@ def _barely_moving(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | No
     remedy = f"Raise learning_rate{rate}, or set it to auto."
     if config.source("learning_rate") == "measured":
         remedy = f"Raise learning_rate{rate}."
-        if config.warm_start_steps != 0:
+        if config.warm_start_steps != 0 or config.from_run:
             remedy = (
-                "The rate is low so as not to undo the warm start. For GRPO to do the teaching, set warm_start_steps "
-                f"to 0 and raise minutes, or else raise learning_rate{rate}."
+                "A model that has been taught is sure of itself, and takes short steps so as to keep what it knows. "
+                f"Raise learning_rate{rate}, or have GRPO teach the base model by setting warm_start_steps to 0."
             )
     return Diagnosis(
         "barely_moving",
