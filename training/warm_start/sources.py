@@ -18,14 +18,11 @@ from training.rollout.problems import balanced_problems, distinct_problems, firs
 from training.warm_start.demonstrations import Demonstrator
 from training.warm_start.explore import Explorer
 from training.warm_start.lessons import Lesson, Lessons, Renderer, Teacher, lessons_of, most_steps, windows_of
-from training.warm_start.sifting import hardest_problems
 
 _Row = TypeVar("_Row")
 
 _CORRECT_FROM, _CORRECT_EVERY = 40, 3
 """From this step on, the student plays on every third. Before it, that is not worth doubling a step's cost."""
-_SIFT_FROM = 0.35
-"""Of the phase. Before it, the student errs on most problems."""
 
 read_once = lru_cache(1)(read_data)
 """The file is read in the run's first seconds, to refuse a bad one, and is not parsed again."""
@@ -52,15 +49,12 @@ def _steps_a_pass(arena: Arena) -> int | None:
 def expert_teacher(learner: Learner, one_turn: bool, branches: bool) -> Teacher:
     arena = learner.arena
     student, expert = learner.agent(), Demonstrator(arena, arena.config.levels, arena.config.task, branches)
-    steps_a_pass = _steps_a_pass(arena)
 
     def lessons(step: int, progress: float) -> list[Lesson]:
         corrects = not one_turn and progress > 0 and step >= _CORRECT_FROM and step % _CORRECT_EVERY == 0
-        sifts = branches and not steps_a_pass and step >= _CORRECT_FROM and progress > _SIFT_FROM
-        problems = hardest_problems(learner, step) if sifts else training_problems(arena, step)
-        return expert.lessons(step, problems, student if corrects else None)
+        return expert.lessons(step, training_problems(arena, step), student if corrects else None)
 
-    return Teacher(lessons, steps_a_pass)
+    return Teacher(lessons, _steps_a_pass(arena))
 
 
 def borrowed_teacher(arena: Arena, name: str) -> Teacher:
