@@ -28,7 +28,7 @@ _RATE_TIMES_WIDTH = {"quick": 0.17, "gpu": 0.06}
 _FULL_FINETUNE = 0.1
 _ENOUGH_STEPS, _MOST_FOR_FEW_STEPS = 400, 2.0
 _SHARE_AFTER: Mapping[Taught, float] = {"nothing": 1, "grpo": 0.5, "explore": 0.3, "imitation": 0.07}
-_TOP_RATE = 3e-4
+_TOP_RATE = 2e-4
 """After a top fit, GRPO trains one matrix, which it scales to suit this rate whatever the model."""
 _LEAST_SHARE_ON_A_GPU = 0.25
 """That preset's rate is low to begin with, and so is that of its warm start."""
