@@ -6,6 +6,7 @@ learned between them. The test problems never choose weights.
 
 from __future__ import annotations
 
+import math
 import shutil
 from collections.abc import Sequence
 from copy import copy
@@ -30,6 +31,8 @@ Phase = Literal["base_model", "warm_start", "grpo"]
 
 _ENOUGH, _PROBLEMS, _MOST_PROBLEMS = 16, 24, 1000
 _MASTERED = 0.95
+_CLEARLY = 1.5
+"""Standard errors."""
 _COUNT = "validation problems"
 START_FILE = "start_point.json"
 START = "the start"
@@ -59,7 +62,10 @@ class Point:
         """Whether it scored higher. Where the two played unequally many problems, also on those that both played."""
         pairs = zip(self.rewards, later.rewards, strict=False)
         gaps = [ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None]
-        return sum(gaps) > 1e-9 and (self.reward or 0.0) > (later.reward or 0.0)
+        # More of a warm start is nearly always better, so its earlier weights must win by more than chance.
+        is_one_phase = self.label.startswith("warm") and later.label.startswith("warm")
+        least = _CLEARLY * math.hypot(*gaps) if is_one_phase else 0.0
+        return sum(gaps) > least + 1e-9 and (self.reward or 0.0) > (later.reward or 0.0)
 
 
 class Validator:

@@ -197,17 +197,17 @@ class ValueFinder:
     def _find_words(self, name: str, documents: list[str]) -> None:
         if not (said := self._said(self._try(name, JUNK))):
             return
-        for values, place in self._lists(name, said, documents):
+        given = list(dict.fromkeys(one[name] for one in self._actions.examples if isinstance(one.get(name), str)))
+        for values, place in self._lists(name, said, documents, given):
 
             def objects(value: str, values: list[str] = values, place: str = place) -> bool:
                 again = self._said(self._try(name, value))
                 # A listed value may be turned down for another reason, such as a missing argument.
                 return values in prose.possible_values(again) if place == "a refusal" else bool(again)
 
-            given = {example[name] for example in self._actions.examples if isinstance(example.get(name), str)}
             if any(map(objects, values[:3])):
                 continue
-            if given <= set(values) and objects(f"{values[0]} {JUNK}"):
+            if set(given) <= set(values) and objects(f"{values[0]} {JUNK}"):
                 more = self._unlisted_elsewhere(name, JUNK, values) if place == "a refusal" else []
                 if not more or prose.names_a_choice(name):
                     limit_field(self._actions.schema or {}, name, values + more)
@@ -218,15 +218,15 @@ class ValueFinder:
                     field["description"] = f"Begins with one of: {', '.join(values)}. {field.get('description', '')}"
                 return
 
-    def _lists(self, name: str, said: str, documents: list[str]) -> Iterator[tuple[list[str], str]]:
+    def _lists(self, name: str, said: str, documents: list[str], given: list[str]) -> Iterator[tuple[list[str], str]]:
         # Where several fields are faulted at once, each fault begins with its field's name.
         own = re.search(rf"(?:^|[; .]){re.escape(name)}: ([^;]*)", said)
-        for values in prose.possible_values(own[1] if own else said)[:2]:
-            if JUNK not in values:
-                yield values, "a refusal"
+        yield from ((one, "a refusal") for one in prose.possible_values(own[1] if own else said)[:2] if JUNK not in one)
         for text in documents:
             for values in prose.possible_values(text)[:2] if not prose.is_open_ended(text) else ():
                 yield values, "a description"
+        if len(given) > 1 and all(map(is_word, given)) and prose.names_a_choice(name):
+            yield given, "the examples"
 
     def _find_numbers(self, name: str) -> None:
         said = self._said(self._try(name, 99_999)).replace("99999", "")

@@ -268,7 +268,7 @@ class _Detection:
         shown = f"{self._options.instructions or self._told}\n{found.view.text(self._first)}"
         settled = found.card or found.dialect.conventions.action
         if not settled and (unknown := actions.what_is_unknown(found.actions, shown)):
-            evidence = f'The server {unknown}, so the model has to guess. An example is {{"move": "left"}}.'
+            evidence = f'The server {unknown}. Give one of each kind, as in [{{"move": "left"}}, {{"move": "up"}}].'
             found.questions.append(Question("What does an action look like?", evidence, "example_action"))
         if rule.doubtful:
             meanwhile = "They are summed" if rule.rule == "sum" else "Only the last counts"

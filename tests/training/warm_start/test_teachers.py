@@ -207,3 +207,9 @@ def test_earlier_weights_that_scored_higher_are_kept_however_small_their_lead():
 
 def test_luck_on_a_few_problems_does_not_undo_a_higher_score_on_many():
     assert not Point("the start", [1, 0, 0, 0]).beats(Point("GRPO step 9", [0] * 4 + [1] * 20))
+
+
+def test_a_warm_start_goes_back_to_earlier_weights_only_for_a_clear_lead():
+    later = Point("warm-start step 100", [0, 0, 0, 1] + [1] * 12)
+    assert not Point("warm-start step 50", [1, 1, 0, 0] + [1] * 12).beats(later)
+    assert Point("warm-start step 50", [1] * 16).beats(later)

@@ -128,3 +128,10 @@ def test_an_example_is_in_the_prompt_and_its_value_is_tried():
         assert any(episode.turns[0].step.reward == 1 for episode in randomly(env))
         wrong = attach(server.url, example_action={"move": "left"}, max_turns=2)
     assert "did not take `example_action`" in wrong.caveats[0]
+
+
+def test_examples_of_each_kind_are_the_only_values_where_the_server_refuses_others():
+    with walking(HUH, field="move", schema=None) as server:
+        env = attach(server.url, example_action=[{"move": way} for way in WAYS])
+        assert env.action_format.schema["properties"]["move"]["enum"] == list(WAYS)
+        assert all(turn.valid for episode in randomly(env) for turn in episode.turns)
