@@ -103,7 +103,7 @@ def _group_size(costs: StepCosts, groups: int) -> int:
     while size > _USUAL_SIZE:
         # It is halved where that gives far more steps, or any more where they are few.
         steps, halved = costs.steps(groups, size), costs.steps(groups, size // 2)
-        if steps >= max(min(_STEPS, 0.7 * halved), min(2 * _FEW_STEPS, 0.9 * halved)):
+        if steps >= max(min(_STEPS, 0.7 * halved), min(1.5 * _FEW_STEPS, 0.9 * halved)):
             break
         size //= 2
     return size

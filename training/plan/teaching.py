@@ -63,7 +63,9 @@ def choose_source(config: RunConfig, measured: Measurements, training: Allotment
         return None, {"warm_start": "There is no warm start: GRPO has episodes to compare, and gets all the time."}
     if source == "auto":
         source = "search" if measured.few_actions else "explore"
-    if source == "explore" and training.episodes(measured.random) < _LEAST_EXPLORED:
+    # With no history a search learns from each turn, and so from a few long episodes too.
+    needs_episodes = source == "explore" or (source == "search" and measured.history != 0)
+    if needs_episodes and training.episodes(measured.random) < _LEAST_EXPLORED:
         cause = (
             "episodes are too costly to explore within the budget. Raise minutes, or name a teacher or a data file in "
             "warm_start_from."

@@ -84,10 +84,23 @@ def test_what_cannot_be_met_is_refused(given, message):
         planned(measurements(teacher=given.get("warm_start", "auto")), **given)
 
 
-def test_a_fitted_model_gets_a_far_lower_rate_unless_one_is_given():
+def test_a_taught_model_gets_a_lower_rate_unless_one_is_given():
     fitted = measurements(teacher="expert", can_fit_top=True)
-    assert planned(fitted).learning_rate < planned(measurements(teacher="expert")).learning_rate < 3e-4
+    assert planned(measurements(teacher="expert")).learning_rate < planned(fitted).learning_rate < 3e-4
     assert planned(fitted, learning_rate=1e-4).learning_rate == 1e-4
+
+
+def test_only_untaught_free_text_is_anchored_unless_beta_is_given():
+    prose = measurements(free_text=True)
+    assert planned(prose).beta == 0.05 and planned(prose, beta=0).beta == 0
+    assert planned(measurements()).beta == planned(measurements(free_text=True, teacher="expert")).beta == 0
+
+
+def test_long_episodes_of_listed_actions_get_a_search_with_or_without_a_history():
+    for history in (0, 6):
+        config = make_config({"env": "http://127.0.0.1:1"})
+        measured = measurements(500, 90, history=history).model_copy(update={"few_actions": True})
+        assert make_plan(config, measured).warm_start.source == "search"
 
 
 def test_an_experts_long_episodes_are_spread_over_many_steps_unless_a_batch_is_given():

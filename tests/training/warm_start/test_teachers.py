@@ -195,7 +195,9 @@ def test_grpo_that_does_harm_is_undone_and_the_planned_rate_does_none(fitted, tm
     assert all(torch.equal(value, expected[name]) for name, value in weights(harmed.path).items())
     held = train(tmp_path / "held", fitted.config.model, **settings | {"eval_greedy": True, "learning_rate": None})
     assert held.plan.measured.taught == "top_fit" and {row.learning_rate for row in harmed.steps()} == {0.3}
-    assert "kept_best" not in held.notices and 0 < held.steps()[-1].learning_rate == held.config.learning_rate < 1e-4
+    assert "kept_best" not in held.notices and 0 < held.steps()[-1].learning_rate == held.config.learning_rate
+    moved = [name for name, value in weights(held.path).items() if not torch.equal(value, expected[name])]
+    assert moved and all(".mlp.down_proj." in name for name in moved) and len(moved) == 2
     assert all(row["fixed"] for row in rows(held.path) if row["phase"] == "trained_model")
 
 

@@ -59,7 +59,7 @@ def test_auto_skips_the_warm_start_for_a_model_that_already_solves_the_task(expl
 def test_with_no_signal_auto_warm_starts(tiny_model, tmp_path, monkeypatch):
     env = using(monkeypatch, Corridor(max_turns=4))  # The goal is almost out of reach.
     run = train(tmp_path, tiny_model, **env, steps=1, warm_start_steps=None)
-    assert "too little to compare" in run.notices["warm_start"] and run.warm_start()[0].source == "search"
+    assert "too few episodes" in run.notices["warm_start"] and run.warm_start()[0].source == "search"
 
 
 @pytest.mark.parametrize("source", ["sft", "dpo"])
