@@ -183,6 +183,8 @@ def _barely_moving(rows: Sequence[StepRow], config: RunConfig) -> Diagnosis | No
     moves = _moves(rows)
     if len(moves) < 2 or max(moves) > _LEAST_MOVE or not _is_stalled(rows):
         return None
+    if _rise(rows, "entropy")[1] < -4:  # A policy that sheds its rare slips hardly moves on the replies that it gave.
+        return None
     rate = f" from {config.learning_rate:g}" if config.learning_rate else ""
     remedy = f"Raise learning_rate{rate}, or set it to auto."
     if config.source("learning_rate") == "measured":

@@ -106,6 +106,8 @@ def test_a_low_rate_that_the_plan_chose_is_not_blamed_on_the_user(source, warm_s
     rows = [row.model_copy(update={"update_kl": 1e-6, "grad_norm": 1.0}) for row in healthy(0, 30, end=0.35)]
     config = RunConfig(learning_rate=1e-6, warm_start_steps=warm_start_steps).with_sources({"learning_rate": source})
     assert advice in rules._barely_moving(rows, config).setting
+    surer = [row.model_copy(update={"entropy": 0.1 / row.step**0.5}) for row in rows]
+    assert rules._barely_moving(surer, config) is None
 
 
 def climbing(rows, **fields):
