@@ -62,3 +62,23 @@ def test_a_top_fit_is_saved(tiny_model, tmp_path, monkeypatch):
     pipeline.run(RunWriter(path))
     expected = weights(train(tmp_path / "whole", tiny_model, **settings).path)
     assert all(torch.equal(value, expected[name]) for name, value in weights(path).items())
+
+
+@pytest.mark.parametrize("beta", [0, 0.1])
+def test_grpo_on_the_fitted_matrix_alone_resumes_to_the_same_weights(tiny_model, tmp_path, monkeypatch, beta):
+    settings = {"env": sides(tmp_path), "steps": 4, "warm_start_steps": 12, "warm_start_batch": 1, "beta": beta}
+    settings |= {"temperature": 5, "keep_best": False, "eval_episodes": 0}
+    whole = train(tmp_path / "whole", tiny_model, **settings)
+    path, add = prepared(tmp_path / "broken", tiny_model, **settings).path, RunWriter.add_step
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(
+            RunWriter, "add_step", lambda self, row: add(self, row) or (row.step == 2 and self.request_stop())
+        )
+        pipeline.run(RunWriter(path))
+    pipeline.run(RunWriter(path))
+
+    fitted, expected = load_file(whole.path / "warm_start" / "adapter_model.safetensors"), weights(whole.path)
+    assert all(torch.equal(value, expected[name]) for name, value in weights(path).items())
+    assert any(row.grad_norm for row in whole.steps()[2:])
+    moved = [name for name, value in expected.items() if not torch.equal(value, fitted[name])]
+    assert len(moved) == 2 and all(".mlp.down_proj." in name for name in moved)
