@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 
 import pytest
 
@@ -31,10 +32,15 @@ def start(site, space, tiny_model):
 @pytest.mark.parametrize("handler", ["page_start", "start"])
 def test_one_press_keeps_the_run_in_a_private_repository(site, space, start, handler, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_plantedtokenplantedtoken")
+    earlier = set(threading.enumerate())
     assert "no lasting storage" not in start(handler)
     (run,) = site.state.runs.all()
     assert ended(run).state == "finished" and not space.public
     control.tidy(run)
+    # The thread that reaps the worker takes a lock in its folder.
+    for thread in set(threading.enumerate()) - earlier:
+        if "_reap" in thread.name:
+            thread.join(30)
     shutil.rmtree(site.root)
     assert boot(site.root) == ["Restored 1 run(s) from hf://ada/gymdeck-runs."]
 

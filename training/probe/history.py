@@ -55,7 +55,7 @@ def _task_wording(episodes: Sequence[Episode]) -> set[str]:
 
     A model that is trained on these tasks then needs no reminder of what each asks.
     """
-    starts, later = defaultdict(set), defaultdict(list)
+    starts, later = defaultdict[str, set[str]](set), defaultdict[str, list[set[str]]](list)
     for episode in episodes:
         starts[episode.problem.task].add(episode.start.observation)
         later[episode.problem.task] += [_words(one.step.observation) for one in episode.turns[:-1] if one.valid]

@@ -65,7 +65,7 @@ def by_bfloat16(weight: Tensor, bias: Tensor | None = None) -> Product:
 @contextmanager
 def rounded_operands(rounds: bool) -> Iterator[None]:
     """With `rounds`, torch gives its own float32 products to oneDNN, which reads their operands as bfloat16."""
-    matmul = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = matmul.fp32_precision
     if rounds:
         matmul.fp32_precision = "bf16"
