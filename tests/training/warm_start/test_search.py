@@ -1,5 +1,6 @@
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,7 +8,7 @@ from envs.core import key_of
 from tests.training.toys import Corridor, NumberedWager, Toy, Wager, choice
 from training.policy.fields import list_actions
 from training.rollout import play
-from training.warm_start.search.search import Search
+from training.warm_start.search.search import Search, _rewards_in_common
 
 
 def searched(env, rounds, tries=1, history=0):
@@ -64,6 +65,11 @@ class Lender(Toy):
 def test_a_cost_that_falls_due_later_is_laid_on_the_action_that_caused_it():
     lessons = searched(Lender(), 10)[2]
     assert lessons == {"A farmer wants a loan.": {"lend": 1.0}, "A gambler wants a loan.": {"refuse": 1.0}}
+
+
+def test_an_unscored_episode_counts_for_no_rival():
+    played = [[SimpleNamespace(reward=reward) for reward in own] for own in ([-5, None, -7], [-4, -9, -6])]
+    assert _rewards_in_common(played) == [[-5, -7], [-4, -6]]
 
 
 class Password(Toy):

@@ -11,6 +11,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -176,10 +177,11 @@ class Search:
             rivals += [replace(policy, regression=regression, trusts_table=trust) for trust in trusts]
         if not has_turns:
             return rivals[0]
-        scored = [([episode.reward or 0.0 for episode in rivals_play(rival)], rival) for rival in (*rivals, policy)]
-        rewards, best = max(scored, key=lambda pair: sum(pair[0]))
-        is_proven = bool(rewards) and paired(scored[-1][0], rewards).verdict == "better"
-        return best if is_proven or not is_covered else policy
+        rivals.append(policy)
+        rewards = _rewards_in_common([rivals_play(rival) for rival in rivals])
+        best = max(range(len(rivals)), key=lambda number: sum(rewards[number]))
+        is_proven = bool(rewards[best]) and paired(rewards[-1], rewards[best]).verdict == "better"
+        return rivals[best] if is_proven or not is_covered else policy
 
     @property
     def is_covered(self) -> bool:
@@ -247,3 +249,9 @@ class Search:
 
 def _explores(episode: Episode) -> bool:
     return episode.key % 100 < 100 * _EXPLORING
+
+
+def _rewards_in_common(played: Sequence[Sequence[Episode]]) -> list[list[float]]:
+    """Each rival's rewards, on the problems where all of them were scored."""
+    scored = [all(episode.reward is not None for episode in column) for column in zip(*played, strict=True)]
+    return [[episode.reward or 0.0 for episode in compress(episodes, scored)] for episodes in played]
