@@ -66,8 +66,6 @@ _BEST_KNOWN = {
     "table": (TABLE, 1.0),
 }
 _LEAST_PROBLEMS, _BUILT_IN_PROBLEMS, _SYSADMIN_PROBLEMS, _PAIRED_PROBLEMS = 60, 120, 200, 400
-_MOST_PROBLEMS = 300
-"""The best constant is chosen on at most this many."""
 
 Record = dict[str, Any]
 
@@ -144,9 +142,7 @@ def best_constant(env: Environment, run: Run, played: Sequence[Record]) -> list[
     """The run's own, or a listed action that does better on these very test problems."""
     replies = [record["turns"][0]["reply"] for record in records(run, "baseline:constant")[:1]]
     replies += map(env.action_format.render, list_actions(env.action_format, run.config.fixed_fields) or ())
-    replies = list(dict.fromkeys(replies))
-    best = max(replies, key=lambda reply: fmean(rewards_of(ConstantAgent(reply), env, run, played[:_MOST_PROBLEMS])))
-    return rewards_of(ConstantAgent(best), env, run, played)
+    return max((rewards_of(ConstantAgent(reply), env, run, played) for reply in dict.fromkeys(replies)), key=fmean)
 
 
 def halfway(run: Run, env: Environment, best: float | None) -> list[bool]:
