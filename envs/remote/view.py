@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import lru_cache, partial
@@ -48,7 +49,7 @@ _RANDOM_TEXT = re.compile(
 _PLAIN_NAMES = ("observation", "output", "message", "result", "text", "question", "prompt")
 """Names that add nothing to a field shown alone."""
 _SHORT = 40
-"""Values up to this many characters are repeated on every turn. Longer ones are shown only when they change."""
+"""Values up to this many characters are repeated on every turn. So are longer ones that often change."""
 _LONGEST_NUMBER = 14
 """A longer float is an artefact of arithmetic or a raw random draw, whose last digits only cost tokens."""
 
@@ -88,6 +89,8 @@ class View:
     """Fields beside the observation that probing found to answer the action, whatever their names."""
     shown: frozenset[str] = frozenset()
     """What the user wants shown in any case."""
+    moving: frozenset[str] = frozenset()
+    """Fields that often change. They are the state, which an agent with no history must see even when it repeats."""
     noisy: bool = False
     """Whether some numbers differ a little each time that a problem is started."""
 
@@ -104,8 +107,13 @@ class View:
                     fields[path[-1] if is_empty(fields.get(path[-1])) else dotted(path)] = value
         return fields
 
-    def text(self, reading: Reading, before: Reading | None = None) -> str:
-        return self.render(reading, self.fields(reading), self.fields(before) if before else {})
+    def text(self, reading: Reading) -> str:
+        return self.render(reading, self.fields(reading), {})
+
+    def noting_what_moves(self, steps: list[tuple[Reading, Reading]]) -> View:
+        pairs = [(_lines(self.fields(old)), _lines(self.fields(new))) for old, new in steps]
+        changes = Counter(name for old, new in pairs for name in old.keys() & new.keys() if old[name] != new[name])
+        return replace(self, moving=frozenset(name for name, count in changes.items() if 4 * count >= len(steps)))
 
     def render(self, reading: Reading, fields: dict[str, Any], earlier: dict[str, Any]) -> str:
         """`fields` as text, less what is long and was already in the `earlier` observation."""
@@ -116,7 +124,7 @@ class View:
             ((name, only),) = lines.items()
             if name in _PLAIN_NAMES or (len(fields) == 1 and isinstance(fields.get(name), str)):
                 return printable(only)
-        old = _lines(earlier)
+        old = {name: text for name, text in _lines(earlier).items() if name not in self.moving}
         news = {name: text for name, text in lines.items() if len(text) <= _SHORT or old.get(name) != text}
         for name, items in fields.items():
             known = earlier.get(name)

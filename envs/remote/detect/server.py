@@ -101,7 +101,8 @@ class _Detection:
         arguments.doubt_unproven_tasks(found, self._task_list())
         arguments.doubt_unfound_values(prober, found, self._first)
         arguments.hold_out(found)
-        found.view, readings = prober.view, prober.readings
+        steps = [step for trace in prober.traces for step in pairwise(trace.readings[:12]) if not step[1].done]
+        found.view, readings = prober.view.noting_what_moves(steps), prober.readings
         fields.check_field_options(options, readings, field_names(simplify(pages.schema.get("observation"))))
         found.visibility = fields.visibility(prober.view, readings)
         found.success_path = next(filter(None, (one.verdict()[0] for one in readings[::-1])), None)

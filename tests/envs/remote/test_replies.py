@@ -94,7 +94,7 @@ def test_hidden_fields_go_by_name_or_by_path():
 def test_long_fields_are_shown_again_only_when_they_change():
     rules = "The rules of this game take up a good many tokens."
     first, second = (Reading({"observation": {"rules": rules, "x": x, "y": 0}}) for x in (1, 2))
-    assert View().text(second, first) == "x: 2\ny: 0"
+    assert View().render(second, View().fields(second), View().fields(first)) == "x: 2\ny: 0"
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ WORDS = "observation state reward done info metadata value parts fixed status ou
 @given(documents(WORDS))
 def test_any_reply_is_read_or_refused(reply):
     reading = Reading(reply)
-    View().text(reading, reading).encode()
+    View().render(reading, *2 * [View().fields(reading)]).encode()
     complaint(reply).encode()
     assert reading.success() in (True, False, None)
     assert isinstance(reading.done, bool)

@@ -93,6 +93,20 @@ def test_equal_states_look_equal_and_a_history_is_not_repeated():
     assert last == 'x: 0\nmoves_left: 4\nhistory (new): ["You chose to play the move b."]'
 
 
+def test_a_long_field_that_often_changes_is_shown_when_it_repeats_and_a_standing_one_is_not():
+    def look(number):
+        ticket = f"Ticket {number} says that the printer on the third floor is jammed again."
+        return {"rules": "Answer every ticket within the hour, and never close one twice.", "ticket": ticket}
+
+    def step(state, action):
+        state["number"] += action != A
+        return {"observation": look(state["number"]), "reward": 0, "done": state["turn"] == 6}
+
+    with game_server(lambda arguments: {"number": 0, "shown": look(0)}, step) as server:
+        seen = play(attach(server.url), A, B, A).transcript.observations
+    assert seen[1:] == tuple(f"ticket: {look(number)['ticket']}" for number in (0, 1, 1))
+
+
 def test_the_prompt_has_what_the_server_says_of_its_fields_or_is_known_to_say_nothing():
     described = {
         "type": "integer",
