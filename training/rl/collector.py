@@ -26,7 +26,7 @@ from training.rollout.groups import Group, figures, mean
 _FLAT_AT_FIRST = 16
 """After this many groups with nothing to compare, and none before them, the user is told."""
 _MOST_REPLACED = 2
-"""Flat groups a step. Plain GRPO, with credit by episode, replaces none."""
+"""Groups a step."""
 _MAX_LOST_STEPS = 3
 _MOST_KINDS = 32
 """With more tasks and levels than this, a fix rate for each would be unreadable."""
@@ -72,7 +72,12 @@ class Collector:
         replacements = self._replace_flat(step, groups, credits)
         self._watch_for_signal(first + replacements, all(map(is_flat, credits)))
 
+        useful = list(map(self._teaches, groups, credits))
         scaled = self._scale(credits, config.scale_rewards, bool(config.beta))
+        scaled = [
+            credit if teaches else [[0.0] * len(turns) for turns in credit]
+            for credit, teaches in zip(scaled, useful, strict=True)
+        ]
         if weight := exploration.weight_at(progress, config.exploration or 0.0):
             scaled = exploration.damped([trajectories_of(group, config.history) for group in groups], scaled, weight)
         self.episodes = [episode for group in self._own.values() for episode in group]
@@ -120,16 +125,26 @@ class Collector:
 
         return [group for groups in arena.ranks.each(work) for group in groups]
 
+    def _teaches(self, group: Group, credit: Credit) -> bool:
+        """Plain GRPO trains on whatever it played. Otherwise small gaps between successes wait until few fail."""
+        is_solved = all(episode.fixed for episode in group) and self._scale.is_slight(credit)
+        return self._config.credit == "episode" or not (is_flat(credit) or is_solved)
+
     def _replace_flat(self, step: int, groups: list[Group], credits: list[Credit]) -> list[Group]:
-        """Puts fresh groups, and their credit, in the slots of flat ones. Gives all that it played."""
+        """Puts fresh groups, and their credit, in the slots of those that teach nothing. Gives all that it played."""
         played: list[Group] = []
-        most = 0 if self._config.credit == "episode" else _MOST_REPLACED
-        while flat := [slot for slot, credit in enumerate(credits) if is_flat(credit)][: most - len(played)]:
-            fresh = self._play(step, [(slot, len(played) + 1) for slot in flat])
+        slots = list(range(self._groups))
+        while True:
+            useful = list(map(self._teaches, groups, credits))
+            for slot in slots:
+                self.curriculum.record_lesson(groups[slot][0].problem.task, useful[slot])
+            idle = [slot for slot, teaches in enumerate(useful) if not teaches]
+            if not (slots := idle[: _MOST_REPLACED - len(played)]):
+                return played
+            fresh = self._play(step, [(slot, len(played) + 1) for slot in slots])
             played += fresh
-            for slot, group in zip(flat, fresh, strict=True):
+            for slot, group in zip(slots, fresh, strict=True):
                 groups[slot], credits[slot] = group, credit_of(group, self._config)
-        return played
 
     def _watch_for_signal(self, played: list[Group], all_flat: bool) -> None:
         arena, before = self._arena, self.flat_streak

@@ -14,6 +14,8 @@ _MEMORY = 0.97
 """The running spread forgets over about 30 steps."""
 _LEAST_OF_PEAK = 0.25
 """As rewards level off, a spread that fell with them would blow up their noise until it drowned a KL term."""
+_SLIGHT = 0.2
+"""Of the running spread. A group with no larger advantage is not worth its backward pass."""
 
 
 def trajectories_of(group: Group, history: int | None) -> list[Trajectory]:
@@ -50,13 +52,19 @@ class Scale:
     weight: float = 0.0
     peak: float = 0.0
 
+    @property
+    def running(self) -> float:
+        return (self.squares / self.weight) ** 0.5 if self.weight else 0.0
+
+    def is_slight(self, credit: Credit) -> bool:
+        return all(abs(value) <= _SLIGHT * self.running for turns in credit for value in turns)
+
     def __call__(self, credits: Sequence[Credit], kind: str, has_kl: bool = False) -> list[Credit]:
         batch = spread(turns for credit in credits for turns in credit)
         if batch:
             self.squares, self.weight = _MEMORY * self.squares + batch**2, _MEMORY * self.weight + 1
-        running = (self.squares / self.weight) ** 0.5 if self.weight else 0.0
-        self.peak = max(self.peak, running)
-        running = max(running, _LEAST_OF_PEAK * self.peak * has_kl)
+        self.peak = max(self.peak, self.running)
+        running = max(self.running, _LEAST_OF_PEAK * self.peak * has_kl)
         scaled = []
         for credit in credits:
             divisor = {"run": running, "batch": batch, "group": spread(credit), "none": 1.0}[kind] or 1.0

@@ -14,9 +14,13 @@ _MIX = (0.20, 0.65, 0.15)
 """The adaptive curriculum's chances of the level below, the current one and the one above."""
 _PROMOTE_AT, _DEMOTE_AT = 0.70, 0.35
 _ALPHA = 0.1
-"""A group's weight in the success average."""
+"""A group's weight in an average."""
 _WAIT = {"quick": 20, "gpu": 50}
 """Groups between changes of level."""
+_CANDIDATES = 32
+"""A redraw chooses among this many problems, so that a rare task stays rare beside an equally useful one."""
+_UNTRIED = (0.25, 0.5)
+"""A task begins with the weight of half a group, which had an even chance to teach."""
 
 
 class Curriculum:
@@ -32,9 +36,14 @@ class Curriculum:
         self._averages = [0.0] * len(self._levels)
         self._counts = [0] * len(self._levels)
         self._blind = False
+        self._lessons: dict[str, tuple[float, float]] = {}
+        """For each task, its recent groups that taught something, and all its recent groups."""
 
     def draw(self, step: int, slot: int, redraw: int = 0) -> Problem:
-        """The problem for one group of a step. First draws have consecutive seeds, and so walk through the tasks."""
+        """The problem for one group of a step. First draws have consecutive seeds, and so walk through the tasks.
+
+        A redraw stands in for a group that taught nothing, so it favours the tasks whose groups lately did teach.
+        """
         config = self._config
         rng = random.Random(key_of(config.seed, "level", step, slot, redraw))
         if self._adapts:
@@ -42,13 +51,21 @@ class Curriculum:
             level = self._levels[min(max(rung, 0), len(self._levels) - 1)]
         else:
             level = rng.choice(self._unlocked)
-        seed = first_problem(config, "grpo") + (step - 1) * (config.groups or 1) + slot
-        if redraw:
-            seed = rng.randrange(SEEDS)
+        if not redraw:
+            return self._problem(first_problem(config, "grpo") + (step - 1) * (config.groups or 1) + slot, level)
+        candidates = [self._problem(rng.randrange(SEEDS), level) for _ in range(_CANDIDATES)]
+        lessons = [self._lessons.get(problem.task, _UNTRIED) for problem in candidates]
+        return rng.choices(candidates, [max(taught / played, _ALPHA) ** 2 for taught, played in lessons])[0]
+
+    def _problem(self, seed: int, level: int) -> Problem:
         if self._pool:
             pool = [problem for problem in self._pool if problem.level == level] or self._pool
             return pool[seed % len(pool)]
-        return self._env.problem(seed, "train", level, config.task)
+        return self._env.problem(seed, "train", level, self._config.task)
+
+    def record_lesson(self, task: str, has_taught: bool) -> None:
+        taught, played = self._lessons.get(task, _UNTRIED)
+        self._lessons[task] = (1 - _ALPHA) * taught + has_taught, (1 - _ALPHA) * played + 1
 
     def record(self, level: int, success: float | None) -> None:
         """Count one group, by the share of its episodes that were fixed. None where the environment cannot tell."""
@@ -80,11 +97,13 @@ class Curriculum:
             "averages": list(self._averages),
             "counts": list(self._counts),
             "blind": self._blind,
+            "lessons": dict(self._lessons),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._rung, self._since_change, self._blind = state["rung"], state["since_change"], state["blind"]
         self._averages, self._counts = list(state["averages"]), list(state["counts"])
+        self._lessons = dict(state.get("lessons", {}))
 
     @property
     def _adapts(self) -> bool:

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from tests.training.running import train
+from tests.training.running import rows, train
 from tests.training.toys import Toy, choice, using
 from training.report.diagnose import diagnose
 from training.rl import credit
@@ -53,6 +53,32 @@ def test_the_defaults_learn_and_each_update_is_described(tiny_model, tmp_path, m
 def test_spoiled_advantages_do_not_learn(tiny_model, tmp_path, monkeypatch, spoil):
     monkeypatch.setattr(credit, "by_turn", lambda group: list(map(spoil, by_turn(group))))
     assert trained(tmp_path, tiny_model, monkeypatch)[1] < 3
+
+
+class Chores(Toy):
+    """One task in six can be failed. In the others, `left` is only a little better."""
+
+    action_format, max_turns, tasks = choice("left", "right"), 1, tuple("abcdef")
+
+    def begin(self, rng):
+        return {"task": self.opened[-1].task, "salt": rng.random()}
+
+    def show(self, state):
+        return state["task"]
+
+    def act(self, state, action, rng):
+        is_right = (action["move"] == "left") == (state["salt"] < 0.5)
+        return float(is_right) if state["task"] == "a" else 1 - 0.01 * (action["move"] == "right"), True
+
+    def succeeded(self, reward):
+        return reward > 0.5
+
+
+def test_groups_that_all_succeed_give_way_to_the_task_that_still_fails(tiny_model, tmp_path, monkeypatch):
+    run, _ = trained(tmp_path, tiny_model, monkeypatch, Chores(), steps=20, learning_rate=1e-6)
+    late = [one for one in rows(tmp_path) if one["step"] and one["step"] > 10]
+    assert fmean(one["problem"]["task"] == "a" for one in late if one["group"] >= 2) > 0.7
+    assert fmean(row.flat_groups for row in run.steps()) < 0.5
 
 
 def test_a_rate_that_is_far_too_low_is_named(tiny_model, tmp_path, monkeypatch):

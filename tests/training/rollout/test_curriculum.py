@@ -1,4 +1,5 @@
 import hashlib
+import json
 from collections import Counter
 
 import pytest
@@ -37,6 +38,21 @@ def test_adaptive_waits_then_promotes_or_demotes():
     assert levels_drawn(plan) == pytest.approx({0: 0.20, 1: 0.65, 2: 0.15}, abs=0.03)
     assert [feed(plan, 0.5, 200), feed(plan, 0.25, 8), feed(plan, 0.25, 1)] == [1, 1, 0]
     assert [feed(plan, 0, 200), feed(plan, 1, 500)] == [0, 3]
+
+
+def test_redraws_follow_the_tasks_that_lately_taught_and_first_draws_stay_fair():
+    def tasks_drawn(plan, redraw):
+        return {task: seen / 600 for task, seen in Counter(plan.draw(1, at, redraw).task for at in range(600)).items()}
+
+    plan, resumed, fair = curriculum(), curriculum(), dict.fromkeys("abc", 1 / 3)
+    assert tasks_drawn(plan, 1) == pytest.approx(fair, abs=0.06)
+    for useful in "bc":
+        for task in "abc" * 25:
+            plan.record_lesson(task, task == useful)
+        shares = tasks_drawn(plan, 1)
+        assert shares[useful] > 0.9 and len(shares) == 3 and tasks_drawn(plan, 0) == pytest.approx(fair)
+    resumed.restore(json.loads(json.dumps(plan.state())))
+    assert tasks_drawn(resumed, 1) == shares
 
 
 def test_the_success_average_moves_by_alpha():
