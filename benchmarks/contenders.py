@@ -192,15 +192,15 @@ def stock(
         with torch.no_grad():
             episodes = rollout.play(env, player, _entries(config, curriculum, len(rows)), max_turns=config.max_turns)
         waited = time.perf_counter() - started - player.seconds
-        flat = [
-            len(set(comparable_rewards(episodes[start : start + config.group_size]))) < 2
-            for start in range(0, len(episodes), config.group_size)
-        ]
+        size = config.group_size
+        groups = [comparable_rewards(episodes[start : start + size]) for start in range(0, len(episodes), size)]
+        flat = [len(set(rewards)) < 2 for rewards in groups]
         rows[-1] |= {"sampling_seconds": player.seconds, "env_seconds": waited, "flat_groups": sum(flat) / len(flat)}
         rows[-1]["reward"] = fmean(episode.reward or 0.0 for episode in episodes)
         if meter:
             meter.count_episodes(episodes)
-        return trl_rows([Rollout(_tokens(episode), episode.reward) for episode in episodes], policy.chat().end_of_turn)
+        ranked = map(Rollout, map(_tokens, episodes), (reward for rewards in groups for reward in rewards))
+        return trl_rows(list(ranked), policy.chat().end_of_turn)
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *args: Any, **more: Any) -> None:

@@ -176,7 +176,7 @@ def share_of_the_way(run: Run, best: float, constant: float | None = None) -> fl
 def against_stock(run: Run, task: Any, enough: float, recipes: int) -> float:
     assert run.results
     start = run.results[BASE]["all"]["total_reward"] if task.constant is None else task.constant
-    return race.times_sooner(run, start + 0.8 * (task.best - start), enough, race.GRID[:recipes])
+    return race.times_sooner(run, race.Goal(start + 0.8 * (task.best - start), task.best), enough, race.GRID[:recipes])
 
 
 def from_reward_alone(out: Path, name: str, seeds: Sequence[int], recipes: int) -> list[bool]:

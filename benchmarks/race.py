@@ -2,6 +2,7 @@
 
 Stock TRL is given all that a careful user could give it. It has the same prompts, adapter and optimiser, a rate that
 warms up, and batched `generate` under the same grammar, with forced tokens and observations masked out of its loss.
+Replies that were cut off are ranked as ours are, where a flat penalty would leave it nothing to learn from.
 """
 
 from __future__ import annotations
@@ -14,15 +15,14 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from training.runs import Run
 
-GRID = ((3e-4, 2, 4), (1e-3, 2, 4), (1e-4, 2, 4), (3e-4, 2, 8))
-"""A rate, the groups of a step, and their size."""
+GRID = ((1e-3, 1, 4), (3e-4, 1, 4), (1e-3, 2, 4), (3e-4, 2, 4))
+"""A rate, the groups of a step, and their size. Larger batches would leave stock TRL only a few steps."""
 _PROBLEMS = 24
 """A reward is reached when the episodes of this many problems in a row earn it on average."""
 
@@ -34,35 +34,38 @@ class Step(NamedTuple):
     reward: float
 
 
-def reached(steps: Sequence[Step], reward: float) -> tuple[bool, float]:
-    """Whether the training curve gets to `reward`, and when. If not, the time until which it is known not to.
+class Goal(NamedTuple):
+    reward: float
+    best: float
+    """What the best policy earns."""
 
-    A stretch of the curve is dated by its middle, so that slow steps are not held against a trainer twice.
+
+def reached(steps: Sequence[Step], goal: Goal) -> tuple[bool, float]:
+    """Whether the training curve gets to the goal, and when. If not, when it would if it were perfect from now on.
+
+    A stretch of the curve is dated by its start, which favours the trainer whose steps are slow.
     """
-    seconds = 0.0
-    size = math.ceil(_PROBLEMS / steps[0].problems) if steps else 1
-    for start in range(len(steps) - size + 1):
-        stretch = steps[start : start + size]
-        seconds = fmean(step.began for step in stretch)
-        if fmean(step.reward for step in stretch) >= reward:
-            return True, seconds
-    return False, seconds
+    size, pace = math.ceil(_PROBLEMS / steps[0].problems), (steps[-1].began - steps[0].began) / len(steps)
+    curve = [*steps, *(Step(steps[-1].began + pace * (ahead + 1), 0, goal.best) for ahead in range(size))]
+    start = next(
+        start for start in range(len(curve)) if fmean(step.reward for step in curve[start:][:size]) >= goal.reward
+    )
+    return start + size <= len(steps), curve[start].began
 
 
 def steps_of(run: Run) -> list[Step]:
-    """All of the run's time that is neither a step nor the final test is counted as if it came first."""
-    rows, status = run.steps(), run.status
-    after = sum(status.completed[phase] for phase in ("evaluate", "report"))
-    before = status.elapsed_seconds - after - sum(row.seconds for row in rows)
-    starts = accumulate((row.seconds for row in rows), initial=before)
-    return [Step(began, run.config.groups or 1, row.reward or 0.0) for began, row in zip(starts, rows, strict=False)]
+    """A step began when the run last read its clock, which it does after each."""
+    clock = {row.name: row.spent for row in run.decisions()}
+    return [
+        Step(clock[f"grpo after step {row.step - 1}"], run.config.groups or 1, row.reward or 0.0) for row in run.steps()
+    ]
 
 
-def stock_steps(run: Run, recipe: Sequence[float], reward: float, seconds: float) -> list[Step]:
-    """Stock TRL's curve on the run's task, until it reaches `reward` or is known not to within `seconds`."""
+def stock_steps(run: Run, recipe: Sequence[float], goal: Goal, seconds: float) -> list[Step]:
+    """Stock TRL's curve on the run's task, until it reaches the goal or is known not to within `seconds`."""
     kept = run.path / f".stock-{'-'.join(map(str, recipe))}.json"
     if not kept.exists():
-        order = {"env": run.config.env, "seed": run.config.seed, "recipe": recipe, "reward": reward, "most": seconds}
+        order = {"env": run.config.env, "seed": run.config.seed, "recipe": recipe, "goal": goal, "most": seconds}
         done = subprocess.run([sys.executable, "-m", __name__, json.dumps(order)], capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr)
@@ -70,24 +73,28 @@ def stock_steps(run: Run, recipe: Sequence[float], reward: float, seconds: float
     return [Step(*step) for step in json.loads(kept.read_text())]
 
 
-def times_sooner(run: Run, reward: float, enough: float, grid: Sequence[Sequence[float]] = GRID) -> float:
+def times_sooner(run: Run, goal: Goal, enough: float, grid: Sequence[Sequence[float]] = GRID) -> float:
     """Stock TRL's best time over the run's. A recipe is given up once it is `enough` times later, or behind another."""
-    has_reached, own = reached(steps_of(run), reward)
-    print(f"Gymdeck {'reaches' if has_reached else 'does not reach'} {reward:.3f} in {own:.0f} s", flush=True)
+    has_reached, own = reached(steps_of(run), goal)
     if not has_reached:
+        print(f"Gymdeck does not reach {goal.reward:.3f}")
         return 0.0
+    print(f"Gymdeck reaches {goal.reward:.3f} in {own:.0f} s", flush=True)
     best = math.inf
     for rate, groups, size in grid:
-        steps = stock_steps(run, (rate, groups, size), reward, min(best, enough * own))
-        has_reached, seconds = reached(steps, reward)
+        steps = stock_steps(run, (rate, groups, size), goal, min(best, enough * own))
+        has_reached, seconds = reached(steps, goal)
         last = fmean(step.reward for step in steps[-math.ceil(_PROBLEMS / groups) :])
-        outcome = f"reaches it in {seconds:.0f} s" if has_reached else f"is at {last:.3f} after {seconds:.0f} s"
-        print(f"Stock TRL at {rate:g} with {groups} groups of {size} {outcome} ({len(steps)} steps)", flush=True)
+        outcome = f"reaches it in {seconds:.0f} s" if has_reached else f"needs over {seconds:.0f} s"
+        recipe = f"Stock TRL at {rate:g} with {groups} groups of {size}"
+        print(f"{recipe} {outcome}: it is at {last:.3f} after {len(steps)} steps", flush=True)
         best = min(best, seconds)
     return best / own
 
 
-def _train_stock(env: str, seed: int, recipe: Sequence[Any], reward: float, most: float, folder: Path) -> list[Step]:
+def _train_stock(
+    env: str, seed: int, recipe: Sequence[Any], goal: Sequence[float], most: float, folder: Path
+) -> list[Step]:
     started = time.perf_counter()
     # Ours is timed with its imports too.
     from benchmarks.contenders import Setup, stock
@@ -109,7 +116,7 @@ def _train_stock(env: str, seed: int, recipe: Sequence[Any], reward: float, most
             return [Step(row["began"] - started, groups, row["reward"]) for row in rows]
 
         def is_over(rows: Sequence[dict[str, Any]]) -> bool:
-            has_reached, seconds = reached(curve(rows), reward)
+            has_reached, seconds = reached(curve(rows), Goal(*goal))
             return has_reached or seconds >= most
 
         return curve(stock(Setup(config, policy, task, folder), size, agent=agent, is_over=is_over))

@@ -16,7 +16,7 @@ from training.arena.arena import Entry
 from training.arena.budget import Allowance, OutOfTime
 from training.evaluation.validation import START_FILE, Validator
 from training.plan import shares
-from training.plan.record import Plan
+from training.plan.record import Cost, Plan
 from training.report.model import BASE, TRAINED, WARM, phase_label
 from training.rollout import ScriptedAgent
 from training.rollout.constant import ConstantAgent
@@ -29,6 +29,7 @@ _MOST_PROBLEMS, _MOST_TURNS = 4000, 20_000
 _FIRST_BATCH = _FIRST_BASELINES = 64
 _FIRST_ASSURED_BATCH = 16
 """The final test's first batch is never abandoned, and free text can cost several times its estimate."""
+_EARLIER_RUN = "baseline:earlier_run"
 _LONG_WAIT = "long_wait"
 _SLOW_TOKENS = 20_000
 """Above this many sampled tokens, an evaluation takes minutes on a CPU."""
@@ -51,7 +52,7 @@ class Examiner:
         self._warn_of_a_long_wait()
         validator, seed = self._validator, self._config.seed
         if not self._plan.base_batch:
-            key = "baseline:earlier_run" if self._config.from_run else BASE
+            key = _EARLIER_RUN if self._config.from_run else BASE
             self._once(SharedWork("the base model's test", UNTRAINED), self._model, key)
             self._once(SharedWork("the first validation point", UNTRAINED, seed, [START_FILE]), validator.start)
         elif not validator.has_started:
@@ -69,7 +70,12 @@ class Examiner:
 
     def _model(self, key: str) -> None:
         """Tests the model as it is, before the end of training."""
-        self._score(key, self._allowance(key, "earlier"))
+        allowance = self._allowance(key, "earlier")
+        self._score(key, allowance)
+        # A trained agent is far quicker than the probe's estimate, which would leave its validation too few problems.
+        if key == _EARLIER_RUN and (count := self._scored(key)):
+            cost, seconds = self._validator.episode_cost, self._arena.budget.spent - allowance.start
+            self._validator.episode_cost = Cost(seconds=seconds / count, requests=cost.requests)
 
     def trained_model(self) -> None:
         """This test keeps its time in a run that is late, and a given number of problems is played whole."""

@@ -27,7 +27,7 @@ _RATE_TIMES_WIDTH = {"quick": 0.17, "gpu": 0.06}
 """These give 3e-4 for SmolLM2-135M, and 4e-5 for a 1.5B model, for which LoRA recipes use from 1e-5 to 1e-4."""
 _FULL_FINETUNE = 0.1
 _ENOUGH_STEPS, _MOST_FOR_FEW_STEPS = 400, 2.0
-_SHARE_AFTER: Mapping[Taught, float] = {"nothing": 1, "grpo": 0.5, "explore": 0.3, "imitation": 0.07}
+_SHARE_AFTER: Mapping[Taught, float] = {"nothing": 1, "grpo": 0.5, "explore": 0.3, "imitation": 0.25}
 _TOP_RATE = 2e-4
 """After a top fit, GRPO trains one matrix, which it scales to suit this rate whatever the model."""
 _LEAST_SHARE_ON_A_GPU = 0.25
