@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from training.runs import Run
 GRID = ((1e-3, 1, 4), (3e-4, 1, 4), (1e-3, 2, 4), (3e-4, 2, 4))
 """A rate, the groups of a step, and their size. Larger batches would leave stock TRL only a few steps."""
 _PROBLEMS = 24
-"""A reward is reached when the episodes of this many problems in a row earn it on average."""
+"""A reward counts as reached once it has been held for this many problems."""
 
 
 class Step(NamedTuple):
@@ -43,13 +44,12 @@ class Goal(NamedTuple):
 def reached(steps: Sequence[Step], goal: Goal) -> tuple[bool, float]:
     """Whether the training curve gets to the goal, and when. If not, when it would if it were perfect from now on.
 
-    A stretch of the curve is dated by its start, which favours the trainer whose steps are slow.
+    That is the first step from which the running mean stays at the goal, so the size of a step favours no trainer.
     """
     size, pace = math.ceil(_PROBLEMS / steps[0].problems), (steps[-1].began - steps[0].began) / len(steps)
     curve = [*steps, *(Step(steps[-1].began + pace * (ahead + 1), 0, goal.best) for ahead in range(size))]
-    start = next(
-        start for start in range(len(curve)) if fmean(step.reward for step in curve[start:][:size]) >= goal.reward
-    )
+    leads = [step.reward - goal.reward for step in curve]
+    start = next(start for start in range(len(curve)) if min(accumulate(leads[start:][:size])) >= 0)
     return start + size <= len(steps), curve[start].began
 
 

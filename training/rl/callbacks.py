@@ -33,7 +33,10 @@ class Diverged(GymdeckError):
 
 
 class GradientGuard(TrainerCallback):
-    """Never lets a gradient that is not finite be applied, and ends the run after several in a row."""
+    """Never lets a gradient that is not finite be applied, and ends the run after several in a row.
+
+    A gradient of zero is not applied either. Adam would average it in, and take a rare one for a large one.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -41,9 +44,9 @@ class GradientGuard(TrainerCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:
         gradients = [parameter.grad for parameter in self._policy.trainable if parameter.grad is not None]
-        finite = bool(torch.nn.utils.get_total_norm(gradients).isfinite())
-        self.bad_steps = 0 if finite else self.bad_steps + 1
-        if not finite:
+        norm = torch.nn.utils.get_total_norm(gradients)
+        self.bad_steps = 0 if norm.isfinite() else self.bad_steps + 1
+        if self.bad_steps or not norm:
             for parameter in self._policy.trainable:
                 parameter.grad = None  # Adam leaves such a parameter, and its averages, alone.
 
