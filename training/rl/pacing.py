@@ -16,7 +16,7 @@ MOST_STEPS = 1_000_000
 _WORTH_A_POINT = 20
 """Training episodes already measure the policy, so GRPO is validated only halfway, if that is this many steps."""
 _WARM_UP_STEPS = 5
-"""Adam's first steps move every weight by the full rate, on the evidence of one batch."""
+"""Adam's first updates move every weight by the full rate, on one batch's evidence. A flat step is no update."""
 _FLAT_GROUPS = 96
 """With no limit in steps, GRPO ends once this many groups in a row have had nothing to compare."""
 _BOLD_STEPS = 50
@@ -68,7 +68,8 @@ class Pacing(TrainerCallback):
         step, budget = state.global_step, self._allowance.budget
         if self.progress >= 0.5 and budget.decide("halfway step", lambda: step) == step >= _WORTH_A_POINT:
             self._validate(step)
-        share = min((step + 1) / self._warm_up, rate_share(self._config.lr_schedule, step + 1, self.progress))
+        updates = max((int(held["step"]) for held in more["optimizer"].state.values()), default=0)
+        share = min((updates + 1) / self._warm_up, rate_share(self._config.lr_schedule, step + 1, self.progress))
         self.rate = args.learning_rate * share
 
     def on_pre_optimizer_step(self, args: Any, state: TrainerState, control: TrainerControl, **more: Any) -> None:

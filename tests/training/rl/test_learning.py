@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from tests.training.running import rows, train
+from tests.training.running import rows, train, weights
 from tests.training.toys import Toy, choice, using
 from training.report.diagnose import diagnose
 from training.rl import credit
@@ -79,6 +79,28 @@ def test_groups_that_all_succeed_give_way_to_the_task_that_still_fails(tiny_mode
     late = [one for one in rows(tmp_path) if one["step"] and one["step"] > 10]
     assert fmean(one["problem"]["task"] == "a" for one in late if one["group"] >= 2) > 0.7
     assert fmean(row.flat_groups for row in run.steps()) < 0.5
+
+
+class Quiet(Signs):
+    """Only the problems of the third step pay."""
+
+    def begin(self, rng):
+        return super().begin(rng) | {"pays": self.step == 2}
+
+    def at_step(self, step, total):
+        self.step = step
+
+    def act(self, state, action, rng):
+        return float(state["pays"] and action["move"] == "left"), True
+
+
+def test_flat_steps_move_no_weight_and_do_not_use_up_the_warm_up(tiny_model, tmp_path, monkeypatch):
+    settings = {"steps": 8, "exploration": 0, "lr_schedule": "constant", "learning_rate": 0.01, "keep_best": False}
+    run, _ = trained(tmp_path, tiny_model, monkeypatch, Quiet(step=0), **settings)
+    assert [row.step for row in run.steps() if row.grad_norm] == [3]
+    assert [row.learning_rate for row in run.steps()] == [0.005] * 3 + [0.01] * 5
+    moved = max(weight.abs().max() for name, weight in weights(tmp_path).items() if "lora_B" in name)
+    assert moved == pytest.approx(0.005, rel=0.01)
 
 
 def test_a_rate_that_is_far_too_low_is_named(tiny_model, tmp_path, monkeypatch):
