@@ -401,13 +401,8 @@ class Environment(ABC):
 
     @property
     def judge_calls(self) -> int:
-        """Made so far. A resumed run sets it to what its earlier attempts made."""
+        """Made so far."""
         return self.rewards.judge.client.calls if self.rewards and self.rewards.judge else 0
-
-    @judge_calls.setter
-    def judge_calls(self, calls: int) -> None:
-        if self.rewards and self.rewards.judge:
-            self.rewards.judge.client.calls = calls
 
     @property
     def max_judge_calls(self) -> int | None:

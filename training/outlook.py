@@ -92,7 +92,11 @@ def of_run(run: Run) -> Outlook:
     if config.minutes and plan.expected_steps:
         notes.append(f"About {plan.expected_steps:,} GRPO steps were expected to fit.")
     if (meter := plan.measured.meter) and (latest := run.decisions(-1)):
-        notes.append(f"Of {meter.most:,} {meter.setting}, {latest[0].requests:,} have been used.")
+        used = latest[0].requests
+        of_either = f"{used / meter.most:.0%} of {meter.names} has been used, whichever is nearer to its end."
+        notes.append(
+            of_either if meter.most_requests else f"Of {meter.most:,} {meter.setting}, {used:,} have been used."
+        )
     names = [name for name in plan.ends if name in plan.seconds or status.completed.get(name)]
     phases = {name: {"planned": plan.seconds.get(name), "took": status.completed.get(name)} for name in names}
     return Outlook(settings, notes, phases=phases)
@@ -124,9 +128,9 @@ def _notes(config: RunConfig, teacher: str, meter: CallLimit | None) -> list[str
         notes.append(f"The model is scored before and after on the same {config.eval_episodes:,} test problems.")
     else:
         notes.append("There is no evaluation.")
-    if meter and meter.setting == "max_requests":
-        notes.append(f"It sends at most {meter.most:,} requests to a server beyond this machine.")
-    elif meter:
+    if meter and (meter.setting == "max_requests" or meter.most_requests):
+        notes.append(f"It sends at most {config.max_requests:,} requests to a server beyond this machine.")
+    if meter and meter.setting == "judge_calls":
         notes.append(_judge_note(config, meter))
     if is_endpoint(config.warm_start_from or ""):
         calls = f"{config.teacher_calls:,} calls"

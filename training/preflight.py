@@ -170,7 +170,8 @@ def _describe_once(writer: RunWriter, env: Environment) -> None:
 def _describe(writer: RunWriter, env: Environment) -> None:
     config = writer.config
     seconds = min(SECONDS, 60 * (config.minutes or math.inf) * _SHARE_FOR_THE_CHECK)
-    checked = check(env, max(seconds, 5), _log.info, writer.raise_if_stopped, config.max_context)
+    requests = (config.max_requests if env.metered and config.max_requests else math.inf) * _SHARE_FOR_THE_CHECK
+    checked = check(env, max(seconds, 5), _log.info, writer.raise_if_stopped, config.max_context, requests=requests)
     lengths = config.max_turns or env.max_turns, config.max_observation_chars, config.max_new_tokens
     if obstacle := expert_obstacle(env, config.levels, config.task, *lengths):
         writer.notice("limits", obstacle)

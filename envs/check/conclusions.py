@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import asdict
@@ -52,14 +53,16 @@ def check(
     interrupt: Callable[[], None] | None = None,
     max_context: int = 4096,
     address: str | None = None,
+    requests: float = math.inf,
 ) -> CheckReport:
     """Plays scripted agents on training problems. A crash is raised, and so is an outage if nothing can be played.
 
-    No request begins after `seconds`. `say` is told of progress. `interrupt` is called often, and may raise.
+    No request begins after `seconds`, and a server gets about `requests` at most. `say` is told of progress.
+    `interrupt` is called often, and may raise.
     """
     with interruptible(interrupt) if interrupt else nullcontext():
         samples = Samples(env.rewards)
-    probes = Probes(env, seconds, say, interrupt)
+    probes = Probes(env, seconds, say, interrupt, requests)
     seeding, single, long_episode = env.seeding or ("seeded" if env.repeatable else "random"), False, None
     with suppress(BudgetSpent):
         probes.rounds()

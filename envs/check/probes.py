@@ -55,6 +55,7 @@ class Probes:
         seconds: float,
         say: Callable[[str], None] | None = None,
         interrupt: Callable[[], None] | None = None,
+        requests: float = math.inf,
     ) -> None:
         self.env = env
         self.turns = min(env.max_turns, _COMPARED_TURNS if env.remote else LONG_EPISODE)
@@ -77,7 +78,7 @@ class Probes:
         """Draws from the action format alone. An environment's own `random` may cost a request a draw."""
         self.random = env.scripts.get("random") or self.draw
         self._nonsense = nonsense_script(env.action_format, env.instructions)
-        self._limit = MAX_REQUESTS if env.remote else _IN_PROCESS_FACTOR * MAX_REQUESTS
+        self._limit = min(requests, MAX_REQUESTS) if env.remote or env.metered else _IN_PROCESS_FACTOR * MAX_REQUESTS
         self._last_judge_call = env.judge_calls + min(_JUDGE_CALLS, 1 + (env.max_judge_calls or math.inf) / 10)
         self._budget_seconds, self._say, self._interrupt = seconds, say, interrupt
         self._began = self._last_report = time.monotonic()

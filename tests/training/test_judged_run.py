@@ -3,7 +3,9 @@ import threading
 
 import pytest
 
+from envs.user.table import mcp_tools
 from tests.envs.rewards.playing import DOUBLES
+from tests.envs.user.test_mcp import hosted, shop
 from tests.training.rollout.test_endpoint import StandIn, completion
 from tests.training.running import rows, train
 
@@ -31,3 +33,21 @@ def test_the_judges_cap_ends_grpo_with_the_test_intact_and_its_key_in_no_file(tm
     assert results["trained_model"]["all"]["episodes"] == 4
     assert "Says [hidden]." in (run.path / "episodes.jsonl").read_text()
     assert not [file for file in run.path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_judged", [False, True])
+def test_max_requests_bounds_an_mcp_server_beyond_this_machine(tmp_path, tiny_model, monkeypatch, is_judged):
+    monkeypatch.setattr(mcp_tools, "is_loopback", lambda host: False)
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, DOUBLES)))
+    received = []
+    with StandIn() as judge, hosted(shop(), guard=received.append) as port:
+        judge.answer = lambda body: completion(json.dumps({"reason": "Fair.", "score": body["seed"] % 11}))
+        threading.Thread(target=judge.serve_forever, args=(0.01,), daemon=True).start()
+        options = {"tools": f"127.0.0.1:{port}", "tool_names": "buy"}
+        if is_judged:
+            options |= {"judge": f"big@http://127.0.0.1:{judge.server_port}/v1", "rubric": "It is right."}
+        settings = {"steps": 200, "max_requests": 400, "max_new_tokens": 4}
+        run = train(tmp_path / "run", tiny_model, env=f"{tmp_path}/rows.jsonl", env_options=options, **settings)
+        judge.shutdown()
+    assert run.steps() and 200 < len(received) <= 400 and "max_requests" in run.notices["cut_short"]

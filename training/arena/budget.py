@@ -82,7 +82,8 @@ class Budget:
     def __init__(self, writer: RunWriter, env: Environment, ranks: Ranks) -> None:
         config, earlier = writer.config, writer.run.decisions()
         self._writer, self._env, self._ranks = writer, env, ranks
-        self.limits = Allotment.of(config, CallLimit.of(config, env))
+        self._meter = CallLimit.of(config, env)
+        self.limits = Allotment.of(config, self._meter)
         self.seconds, self.max_requests = self.limits.seconds, self.limits.requests
         self._recorded = {row.name: row for row in earlier if row.name}
         self._to_replay = dict(self._recorded)
@@ -105,8 +106,8 @@ class Budget:
 
     @property
     def own_requests(self) -> int:
-        """Those of this process: to its judge if it has one, or else to its server."""
-        return self._env.judge_calls if self._env.max_judge_calls else self._env.requests
+        """Those of this process."""
+        return self._meter.used(self._env) if self._meter else self._env.requests
 
     def decided(self, name: str) -> Any:
         """What was decided under this name, or None."""

@@ -35,12 +35,25 @@ class CallLimit(_Record):
 
     setting: Literal["max_requests", "judge_calls"]
     most: int
+    most_requests: int | None = None
+    """`max_requests`, where a judged run also calls a server."""
 
     @classmethod
     def of(cls, config: RunConfig, env: Environment) -> CallLimit | None:
+        requests = config.max_requests if env.metered else None
         if env.max_judge_calls:
-            return cls(setting="judge_calls", most=env.max_judge_calls)
-        return cls(setting="max_requests", most=config.max_requests) if env.metered and config.max_requests else None
+            return cls(setting="judge_calls", most=env.max_judge_calls, most_requests=requests)
+        return cls(setting="max_requests", most=requests) if requests else None
+
+    @property
+    def names(self) -> str:
+        return f"{self.setting} or max_requests" if self.most_requests else self.setting
+
+    def used(self, env: Environment) -> int:
+        """Of `most`, by this process. Of two limits, the one that is nearer to its end counts."""
+        if self.setting == "max_requests":
+            return env.requests
+        return max(env.judge_calls, math.ceil(self.most * env.requests / (self.most_requests or math.inf)))
 
 
 class GroupShape(_Record):

@@ -26,7 +26,7 @@ Exploring is a weak teacher, and is there only to give GRPO something to compare
 
 def limit_names(config: RunConfig, meter: CallLimit | None) -> str:
     """The settings that bound this run, for a message."""
-    return " or ".join(["minutes"] * bool(config.minutes) + ([meter.setting] if meter else []))
+    return " or ".join(["minutes"] * bool(config.minutes) + ([meter.names] if meter else []))
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class McpTools(Toolbox):
     def __init__(self, url: str, token: str | None, wanted: Sequence[str] | None, seconds: float) -> None:
         """With `wanted` None, the tools are only listed."""
         self.url, self.seconds = url, seconds
-        self.credential = Credential.parse(token, url)
+        self.credential, self.metered = Credential.parse(token, url), not is_loopback(origin(url)[1])
         with suppress(OSError):  # A name that does not resolve is reported by the request.
             Network().allowed(*origin(url)[1:])
         self.tls = ssl.create_default_context(cafile=authorities()) if origin(url)[0] == "https" else True
@@ -220,7 +220,7 @@ class _Link:
                     timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
                     # Servers close idle connections after a few seconds, and a call sent just then would be lost.
                     limits=httpx.Limits(keepalive_expiry=1.8),
-                    event_hooks={"request": [self._set_headers], "response": [self._look_at]},
+                    event_hooks={"request": [self._send], "response": [self._look_at]},
                 ) as http,
                 streamable_http_client(server.url, http_client=http) as (read, write, _),
                 ClientSession(read, write) as session,
@@ -234,7 +234,8 @@ class _Link:
         except Exception as error:
             self._end(error)
 
-    async def _set_headers(self, request: httpx.Request) -> None:
+    async def _send(self, request: httpx.Request) -> None:
+        self._server.requests += 1
         request.headers.update({"ngrok-skip-browser-warning": "1", "Accept-Encoding": "identity"})
         if self._server.credential:
             request.headers.update(self._server.credential.headers_for(str(request.url)))

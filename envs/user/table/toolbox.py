@@ -45,7 +45,8 @@ class Toolbox(ABC):
     withheld: Sequence[str] = ()
     """A server's tools that are not offered, because it does not mark them read-only."""
     declared = Declared.model_validate({})
-    has_reward = has_expert = False
+    has_reward = has_expert = metered = False
+    requests = 0
 
     @abstractmethod
     def open(self, columns: Mapping[str, Any]) -> Toolset: ...

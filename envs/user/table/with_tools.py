@@ -77,7 +77,7 @@ class ToolTable(TableEnvironment):
 
     def __init__(self, source: Source, options: TableOptions, toolbox: Toolbox) -> None:
         """It closes `toolbox` with itself."""
-        self.toolbox = toolbox
+        self.toolbox, self.metered = toolbox, toolbox.metered
         self.flaws = _Flaws()
         self._calls_column: str | None = None
         self._remarks: list[str] = []
@@ -90,6 +90,10 @@ class ToolTable(TableEnvironment):
         declared = toolbox.declared
         given = "call_timeout" in options.model_fields_set
         self.call_timeout = options.call_timeout if given else declared.call_timeout
+
+    @property
+    def requests(self) -> int:  # type: ignore[override]
+        return self.toolbox.requests
 
     @property
     def overlaps(self) -> bool:
