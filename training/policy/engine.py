@@ -70,7 +70,7 @@ class Engine:
         self.may_checkpoint = True
         """Whether an update that runs out of memory may turn activation checkpointing on."""
         self._decoder: Decoder | None = None
-        self._keeping = self._rounds = False
+        self._keeping = False
         accelerated = policy.device.type != "cpu" if accelerated is None else accelerated
         if name == "tree":
             try:
@@ -128,7 +128,6 @@ class Engine:
         self.sampler.forget()
         if self._decoder:
             self._decoder.round_products(rounds)
-            self._rounds = rounds
 
     def score(self, rows: Sequence[Tokens], temperature: float = 1.0) -> list[Scores]:
         return self._within_memory(lambda: self.scorer.score(rows, self.budget, temperature))
@@ -177,9 +176,10 @@ class Engine:
             self.policy.model.activation_checkpointing_enable()
 
     def _within_memory(self, work: Callable[[], _Result], is_update: bool = False) -> _Result:
+        rounds = bool(self._decoder and self._decoder.rounds)
         while True:
             try:
-                with self.policy.autocast(), sdpa_kernel(_ATTENTION_KERNELS), rounded_operands(self._rounds):
+                with self.policy.autocast(), sdpa_kernel(_ATTENTION_KERNELS), rounded_operands(rounds):
                     return work()
             except RuntimeError as error:
                 if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):

@@ -85,7 +85,7 @@ def supervise(student: Student, teacher: Teacher, allowance: Allowance, saved: d
         step = at.step + 1
         done = min(1.0, max(step / steps, allowance.reading(step) * step / max(1, step - 1)))
         with arena.within(allowance, 1.1):
-            at.loss = update(step, at.done, peak * rate_share(at.done, done))
+            at.loss = update(step, at.done, peak * _trapezoid(at.done, done))
         at.step, at.done, at.validates = step, done, any(at.done < mark <= done for mark in marks)
         at.own = {"engine": engine.state(), "teacher": dict(teacher.memory)}
 
@@ -114,7 +114,7 @@ def supervise(student: Student, teacher: Teacher, allowance: Allowance, saved: d
     update.optimiser.zero_grad()
 
 
-def rate_share(before: float, after: float) -> float:
+def _trapezoid(before: float, after: float) -> float:
     """The rate rises over the first twentieth of the phase, and falls to nothing over its second half."""
     return min(20 * after, 1.0, 2 * (1 - before))
 

@@ -69,7 +69,7 @@ class Decoder:
         except AttributeError:
             raise Unsupported("it is not built like Llama") from None
         return_freed_memory()
-        self._stale, self._rounds = True, False
+        self._stale, self.rounds = True, False
         self.copies = merge and accelerated and not getattr(model, "is_quantized", False)
         """Whether the sampler may use a merged copy of the layers, which is dropped before an update."""
         kv_width = self.heads.keys * head_width
@@ -86,7 +86,7 @@ class Decoder:
         self._stale = True
 
     def round_products(self, rounds: bool) -> None:
-        self._rounds, self._stale = rounds, True
+        self.rounds, self._stale = rounds, True
 
     def new_cache(self) -> Cache:
         return Cache(len(self._layers), self.heads, self._no_states, self.dtype)
@@ -175,7 +175,7 @@ class Decoder:
         if self._stale:
             for layer in self._layers:
                 for projection in layer.projections:
-                    projection.refresh(self._rounds)
+                    projection.refresh(self.rounds)
             self.head.refresh()
             self._stale = False
         return self._layers
@@ -188,7 +188,7 @@ class Decoder:
         send = partial(to_device, device=self.device)
         nodes = send([node for run in runs for node in run.nodes])
         rotation = self.rotation(self.angles(send([depth for run in runs for depth in range(run.start, run.end)])))
-        return Blocks(self.heads, nodes, rotation, runs, _BLOCK_OVERHEAD[self.accelerated], self.dtype, self._rounds)
+        return Blocks(self.heads, nodes, rotation, runs, _BLOCK_OVERHEAD[self.accelerated], self.dtype, self.rounds)
 
 
 def _is_trained(module: torch.nn.Module) -> bool:
