@@ -92,10 +92,10 @@ def of_run(run: Run) -> Outlook:
     if config.minutes and plan.expected_steps:
         notes.append(f"About {plan.expected_steps:,} GRPO steps were expected to fit.")
     if (meter := plan.measured.meter) and (latest := run.decisions(-1)):
-        used = latest[0].requests
-        of_either = f"{used / meter.most:.0%} of {meter.names} has been used, whichever is nearer to its end."
+        calls = latest[0].requests
+        of_either = f"{calls / meter.most:.0%} of {meter.names} has been used, whichever is nearer to its end."
         notes.append(
-            of_either if meter.most_requests else f"Of {meter.most:,} {meter.setting}, {used:,} have been used."
+            of_either if meter.most_requests else f"Of {meter.most:,} {meter.setting}, {calls:,} have been used."
         )
     names = [name for name in plan.ends if name in plan.seconds or status.completed.get(name)]
     phases = {name: {"planned": plan.seconds.get(name), "took": status.completed.get(name)} for name in names}
