@@ -30,8 +30,6 @@ _ENOUGH_STEPS, _MOST_FOR_FEW_STEPS = 400, 2.0
 _SHARE_AFTER: Mapping[Taught, float] = {"nothing": 1, "grpo": 0.5, "explore": 0.3, "imitation": 0.25}
 _TOP_RATE = 2e-4
 """After a top fit, GRPO trains one matrix, which it scales to suit this rate whatever the model."""
-_LEAST_SHARE_ON_A_GPU = 0.25
-"""That preset's rate is low to begin with, and so is that of its warm start."""
 _BETA = 0.05
 """With no anchor, free text at an untrained adapter's rate soon becomes one well-paid phrase, whatever the prompt."""
 
@@ -42,8 +40,6 @@ def for_weights(config: RunConfig, measured: Measurements, taught: Taught, steps
     # Fewer steps have to be longer ones, or a rule that is hard to find is not found in time.
     if config.preset == "quick" and taught == "nothing":
         share = min(_MOST_FOR_FEW_STEPS, max(1.0, (_ENOUGH_STEPS / max(1, steps)) ** 0.5))
-    if config.preset == "gpu":
-        share = max(share, _LEAST_SHARE_ON_A_GPU)
     rate = _RATE_TIMES_WIDTH[config.preset] / measured.width * share * (_FULL_FINETUNE if config.full_finetune else 1)
     rate = _TOP_RATE if taught == "top_fit" else rate
     explores = taught in ("nothing", "explore")
